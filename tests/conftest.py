@@ -1,0 +1,44 @@
+import os
+import tempfile
+
+# Set before the libraries read them: the suite is offline, and leaves the user's caches and login alone.
+os.environ.update(HF_HOME=tempfile.mkdtemp(prefix="tapered-tests-"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+for variable in ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_CACHE"):
+    os.environ.pop(variable, None)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, max_examples=200, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=sorted(tiny.FAMILIES))
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def ids():
+    return torch.randint(3, tiny.VOCAB, (2, 12), generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(tiny.story(600))
+    return path
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A stock Llama checkpoint that has learned a little of `tiny.story`, with a tokenizer and a licence."""
+    return tiny.save_trained_source(tmp_path_factory.mktemp("source") / "tiny-llama")

@@ -1,0 +1,128 @@
+"""Tiny models and text for the tests."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import tapered
+from tapered.families import FAMILIES
+
+__all__ = ["FAMILIES"]
+
+VOCAB, LAYERS = 320, 6
+WIDTHS = [96, 80, 64, 64, 48, 32]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+_ATTENTION = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+_SLIDING = {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_SETTINGS = {
+    "gpt2": {"n_inner": 64, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt_neox": {"intermediate_size": 64, "num_attention_heads": 4},
+    "mistral": _ATTENTION | {"sliding_window": 4},
+    "qwen3": _ATTENTION | {"head_dim": 8},
+    "gemma": _ATTENTION | {"head_dim": 8},
+    "gemma2": _ATTENTION | _SLIDING | {"final_logit_softcapping": 2.0},
+    "gemma3_text": _ATTENTION | _SLIDING,
+    "olmo3": _ATTENTION | _SLIDING,
+    "granite": _ATTENTION | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
+    "qwen3_5_text": _ATTENTION
+    | {
+        "head_dim": 32,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    },
+}
+
+
+def stock_config(family="llama", layers=LAYERS, **overrides):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "num_hidden_layers": layers,
+        "max_position_embeddings": 128,
+        "initializer_range": 0.1,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    } | _SETTINGS.get(family, _ATTENTION)
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][:layers]
+    return AutoConfig.for_model(family, **settings | overrides)
+
+
+def stock_model(family="llama", **overrides):
+    model = AutoModelForCausalLM.from_config(stock_config(family, **overrides)).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):  # they start at zero, where a mishandled one would go unseen
+                parameter.normal_(std=0.1)
+    return model
+
+
+def tapered_model(family="llama", dwa="2x1", depth_sampler="uniform", exit_lens=False, **overrides):
+    """Uneven widths, with DWA and lens weights far from the identity."""
+    config = tapered.taper(stock_config(family, **overrides), widths=WIDTHS, dwa=dwa, depth_sampler=depth_sampler)
+    config.exit_lens = exit_lens
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("offsets"):
+                parameter.normal_(std=0.2)
+    return model
+
+
+def story(lines, seed=0):
+    rng = random.Random(seed)
+    animals = {"cat": "milk", "dog": "bones", "owl": "mice", "cow": "grass", "bee": "nectar", "fox": "hens"}
+    places = ["barn", "river", "hill", "wood", "mill"]
+    rows = []
+    for _ in range(lines):
+        animal, place = rng.choice(sorted(animals)), rng.choice(places)
+        rows.append(f"The {animal} went to the {place} and found {animals[animal]} near the {place}.\n")
+    return "".join(rows)
+
+
+def tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<pad>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([story(200)], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def trained_model(family="llama", steps=120):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(stock_config(family, initializer_range=0.02)).train()
+    tokens = torch.tensor(tokenizer()(story(400, seed=7)).input_ids)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    for _ in range(steps):
+        batch = torch.stack([tokens[start : start + 48] for start in torch.randint(len(tokens) - 48, (4,))])
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.eval()
+
+
+def save_trained_source(folder):
+    model = trained_model()
+    model.generation_config.repetition_penalty = 1.01
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\nlanguage:\n- en\n---\n# Tiny\n")
+    (folder / "LICENSE").write_text("The licence of the source.\n")
+    return folder
