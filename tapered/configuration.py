@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .modeling import model_class  # noqa: F401
 
 FORMAT_VERSION = 1
+MAX_WIDTH = 2**31 - 1
 
 AUTO_CLASSES = {
     "AutoModel": "Model",
@@ -71,7 +72,7 @@ class TaperedConfigMixin:
         if len(self.widths) != layers:
             raise TaperedError(f"There are {len(self.widths)} widths for {layers} layers. Give one for each layer.")
         for index, width in enumerate(self.widths):
-            check_count(f"The width of layer {index}", width)
+            check_count(f"The width of layer {index}", width, high=MAX_WIDTH)
         if self.dwa_dilation is not None or self.dwa_period is not None:
             check_count("dwa_dilation", self.dwa_dilation)
             check_count("dwa_period", self.dwa_period)

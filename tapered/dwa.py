@@ -137,7 +137,7 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: torch.Tensor, link: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        # Not save_for_backward: later pushes write other rows of the same buffer, which autograd would take for a fault.
+        # Not save_for_backward: later pushes write other rows of the same buffer, which autograd takes for a fault.
         ctx.weights, ctx.rows = weights.detach().clone(), rows
         return _matmul(weights[None], rows), rows.new_empty_strided(rows.shape, (0, 0))
 

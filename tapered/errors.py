@@ -1,7 +1,9 @@
 """The error raised for bad input, and the checks that several modules share."""
 
+import importlib
 import math
 from numbers import Integral, Real
+from types import ModuleType
 
 
 class TaperedError(ValueError):
@@ -23,3 +25,17 @@ def check_positive(name: str, value: object) -> float:
     if isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf:
         return float(value)
     raise TaperedError(f"{name} is {value!r}. Give a finite number above 0.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to one short sentence that can be quoted in ours."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:300].rstrip(". :") + "."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that only one of the extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TaperedError(f"This needs {module}. Install tapered-lm with its extra [{extra}] or [all].") from error

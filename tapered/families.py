@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,11 +20,22 @@ class Mlp:
     output: str = "down_proj"
     name: str = "mlp"
     transposed: bool = False  # Conv1D stores (in, out), where Linear stores (out, in)
+    reads_neighbours: bool = False  # it mixes in the token before
+    output_norm: str | None = None  # the layer's norm between the MLP and the residual stream
+
+
+_NORMED_MLP = Mlp(output_norm="post_feedforward_layernorm")
 
 
 def _soft_cap(logits: torch.Tensor, config: Any) -> torch.Tensor:
     cap = config.final_logit_softcapping
     return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _rwkv_classes() -> ModuleType:
+    from .rwkv import RwkvModel
+
+    return importlib.import_module(RwkvModel.__module__)
 
 
 @dataclass(frozen=True)
@@ -32,14 +44,13 @@ class Family:
 
     model_type: str
     prefix: str  # of the stock config and base model: "Llama" for LlamaConfig and LlamaModel
-    mlp: Mlp = Mlp()  # noqa: RUF009 (frozen)
+    mlp: Mlp = Mlp()
     layers: str = "layers"
     final_norm: str = "norm"
     width_field: str = "intermediate_size"
     layer_class: Callable[[Any, int], str] | None = None  # by config and index; None means "<prefix>DecoderLayer"
     scale_logits: Callable[[torch.Tensor, Any], torch.Tensor] = lambda logits, config: logits
-    # The factor on the MLP's output as it joins the residual stream; None where a norm or a gate comes between.
-    residual_scale: Callable[[Any], float] | None = lambda config: 1.0
+    adapter: Callable[[], ModuleType] | None = None  # holds subclasses, where the stock ones break the usual pattern
 
     @property
     def tapered_type(self) -> str:
@@ -56,10 +67,13 @@ class Family:
         return transformers.CONFIG_MAPPING[self.model_type]
 
     def stock_model(self) -> Any:
-        return transformers.MODEL_MAPPING[self.stock_config()]
+        return self._adapted(transformers.MODEL_MAPPING[self.stock_config()])
 
     def stock_causal_lm(self) -> Any:
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.stock_config()]
+        return self._adapted(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.stock_config()])
+
+    def _adapted(self, stock: type) -> Any:
+        return stock if self.adapter is None else getattr(self.adapter(), stock.__name__)
 
     def stock_layer(self, config: Any, index: int) -> Any:
         name = self.layer_class(config, index) if self.layer_class else f"{self.prefix}DecoderLayer"
@@ -75,23 +89,18 @@ FAMILIES = {
         Family("qwen3", "Qwen3"),
         Family("qwen3_5_text", "Qwen3_5Text", layer_class=lambda *_: "Qwen3_5DecoderLayer"),
         Family("gemma", "Gemma"),
-        Family("gemma2", "Gemma2", scale_logits=_soft_cap, residual_scale=None),
+        Family("gemma2", "Gemma2", _NORMED_MLP, scale_logits=_soft_cap),
         Family(
             "gemma3_text",
             "Gemma3Text",
+            _NORMED_MLP,
             layer_class=lambda *_: "Gemma3DecoderLayer",
             scale_logits=_soft_cap,
-            residual_scale=None,
         ),
-        Family("olmo2", "Olmo2", residual_scale=None),
-        Family("olmo3", "Olmo3", residual_scale=None),
+        Family("olmo2", "Olmo2", _NORMED_MLP),
+        Family("olmo3", "Olmo3", _NORMED_MLP),
         Family("phi3", "Phi3", Mlp(("gate_up_proj",))),
-        Family(
-            "granite",
-            "Granite",
-            scale_logits=lambda logits, config: logits / config.logits_scaling,
-            residual_scale=lambda config: config.residual_multiplier,
-        ),
+        Family("granite", "Granite", scale_logits=lambda logits, config: logits / config.logits_scaling),
         Family("smollm3", "SmolLM3"),
         Family("cohere", "Cohere", scale_logits=lambda logits, config: logits * config.logit_scale),
         Family("starcoder2", "Starcoder2", Mlp(("c_fc",), "c_proj")),
@@ -111,6 +120,22 @@ FAMILIES = {
             width_field="n_inner",
             layer_class=lambda *_: "GPT2Block",
         ),
+        Family(
+            "jamba",
+            "Jamba",
+            Mlp(name="feed_forward"),
+            final_norm="final_layernorm",
+            layer_class=lambda config, index: f"Jamba{config.layers_block_type[index].title()}DecoderLayer",
+        ),
+        Family(
+            "rwkv",
+            "Rwkv",
+            Mlp(("key",), "value", name="feed_forward", reads_neighbours=True),
+            layers="blocks",
+            final_norm="ln_out",
+            layer_class=lambda *_: "RwkvBlock",
+            adapter=_rwkv_classes,
+        ),
     )
 }
 
@@ -123,6 +148,8 @@ def family_of(config: dict[str, Any]) -> Family:
     supported = f"Use a model of one of these types: {', '.join(sorted(FAMILIES))}."
     if any((config.get(field) or 1) > 1 for field in _EXPERT_COUNTS):
         raise TaperedError(f"This {model_type} model is a mixture of experts, and only dense MLPs taper. {supported}")
+    if model_type in ("mamba", "mamba2", "falcon_mamba"):
+        raise TaperedError("Pure Mamba has no MLP, so there is no width to taper. Use jamba with one expert.")
     if family := FAMILIES.get(model_type.removeprefix("tapered_")):
         return family
     raise TaperedError(f"The model type {model_type!r} is not supported. {supported}")

@@ -105,8 +105,13 @@ class TaperedModelMixin(TaperedPreTrainedMixin):
 
     def read_exit(self, state: torch.Tensor, depth: int) -> torch.Tensor:
         """What the head sees of Y_depth: the final norm, then the lens if there is one."""
-        normed = getattr(self, self.config.family.final_norm)(state)
+        normed = self.normalize(state, depth)
         return normed if self.lens is None else self.lens(normed, depth)
+
+    def normalize(self, state: torch.Tensor, depth: int) -> torch.Tensor:
+        if hasattr(self, "normalize_at"):  # an adapter's, whose norm depends on the depth
+            return self.normalize_at(state, depth)
+        return getattr(self, self.config.family.final_norm)(state)
 
     @can_return_tuple
     def forward(
@@ -132,7 +137,7 @@ class TaperedModelMixin(TaperedPreTrainedMixin):
             *earlier, last = outputs.hidden_states
             averages = enumerate(earlier, start=depth - len(earlier))
             outputs.hidden_states = (*(None if x is None else depth_pass.states[k] for k, x in averages), last)
-        if self.lens is not None and depth < len(self.decoder_layers):
+        if self.lens is not None and (self.training or depth < len(self.decoder_layers)):
             outputs.last_hidden_state = self.lens(outputs.last_hidden_state, depth)
         if loss_watch and self.training and self.feeds_language_head and self.config.depth_sampler is not None:
             (LossWatch() if loss_watch is True else loss_watch).watch_state(outputs.last_hidden_state)
@@ -190,7 +195,7 @@ class TaperedCausalLMMixin(TaperedPreTrainedMixin):
         body, sampler = self.base_model, self.config.depth_sampler
         depth = body.resolve_depth(exit_depth)
         if not self.training and not torch.compiler.is_compiling():
-            self._warn_if_untrained(depth)
+            self.warn_if_untrained(depth)
         # `loss_watch=False` is how a caller says that it adds the exit's term itself.
         if not self.training or sampler is None or kwargs.get("labels") is None or "loss_watch" in kwargs:
             return super().forward(exit_depth=depth, return_dict=True, **kwargs)
@@ -204,7 +209,8 @@ class TaperedCausalLMMixin(TaperedPreTrainedMixin):
         watch.watch_loss(outputs.loss)
         return outputs
 
-    def _warn_if_untrained(self, depth: int) -> None:
+    def warn_if_untrained(self, depth: int) -> None:
+        """Warn, once for each model, of an exit that has no lens and that `depth_sampler` never draws."""
         config = self.config
         is_early = depth < len(self.base_model.decoder_layers)
         if is_early and not (config.exit_lens or can_draw(config.depth_sampler, depth) or "_warned" in vars(self)):
@@ -253,10 +259,11 @@ _MIXINS: dict[str, Any] = {
 def model_class(family: Family, suffix: str) -> Any:
     """A family's tapered class of one kind: "Model", "ForCausalLM" or "ForSequenceClassification"."""
     body, mixin, name = family.stock_model(), _MIXINS[suffix], family.class_name(suffix)
+    pretrained = next(base for base in body.__mro__ if base.__name__.endswith("PreTrainedModel"))
     stock = {
         "Model": (body,),
         "ForCausalLM": (family.stock_causal_lm(),),
-        "ForSequenceClassification": (GenericForSequenceClassification, body.__base__),
+        "ForSequenceClassification": (GenericForSequenceClassification, pretrained),
     }[suffix]
     namespace = {
         "__module__": __name__,

@@ -8,7 +8,8 @@ from .configuration import AUTO_CLASSES, config_class
 from .families import FAMILIES, Family
 from .modeling import model_class
 
-_FALLBACK_LORA_TARGETS = ["q_proj", "v_proj"]  # PEFT's choice for Llama, for the relatives it does not list
+# For the families that PEFT does not list: its choice for Llama, and the same projections when they are fused.
+_FALLBACK_LORA_TARGETS = ["q_proj", "v_proj", "qkv_proj"]
 
 
 def register() -> None:

@@ -1,8 +1,8 @@
 import pytest
+import tiny
 import torch
 from torch.testing import assert_close
 
-import tiny
 from tapered.dwa import DepthWeightedAverage
 
 

@@ -1,11 +1,10 @@
 import pytest
+import tiny
 import torch
 import transformers
 from packaging.version import Version
 from torch.testing import assert_close
 from transformers import pipeline
-
-import tiny
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None}
 WITH_LOGITS = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
@@ -36,6 +35,10 @@ def test_left_padding_changes_nothing(family, ids, depth):
     model = tiny.tapered_model(family)
     mask = torch.ones_like(ids)
     mask[0, :4] = 0
+    if family == "rwkv":  # the stock model has no mask either
+        with pytest.warns(UserWarning, match="left padding"):
+            model(ids, attention_mask=mask)
+        return
     padded = step_logits(model, ids * mask, attention_mask=mask, exit_depth=depth)
     assert_close(padded[:1], step_logits(model, ids[:1, 4:], exit_depth=depth), atol=1e-4, rtol=1e-4)
 
@@ -50,6 +53,8 @@ def test_pipeline_takes_a_depth():
 
 def test_self_speculative_decoding_equals_plain_decoding(family, ids):
     model = tiny.tapered_model(family, exit_lens=True)
+    if family in ("jamba", "rwkv"):
+        pytest.skip("assistant_early_exit fails for the stock family too")
     if hasattr(model.config, "layer_types") and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("assistant_early_exit fails here for families with layer_types, stock ones too")
     options = GREEDY | {"max_new_tokens": 12}

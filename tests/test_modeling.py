@@ -5,12 +5,12 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tiny
 import torch
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tapered
-import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
 
@@ -27,17 +27,17 @@ def test_with_all_features_off_the_logits_are_stock(family, ids, attention):
     if attention == "sdpa" and not tiny.FAMILIES[family].stock_model()._supports_sdpa:
         pytest.skip("the stock family has no SDPA")
     stock = tiny.stock_model(family, attn_implementation=attention)
-    model = same_weights(stock)
+    model, with_dwa = same_weights(stock), same_weights(stock, dwa="1x1")
     assert isinstance(model, type(stock)) and isinstance(model.base_model, type(stock.base_model))
     assert model.config._attn_implementation == attention
     assert torch.equal(model(ids).logits, stock(ids).logits)
-    assert torch.equal(same_weights(stock, dwa="1x1")(ids).logits, stock(ids).logits)
+    assert torch.equal(with_dwa(ids).logits, stock(ids).logits)
 
 
 def test_an_exit_is_the_truncated_stock_model(family, ids):
     stock = tiny.stock_model(family)
     model = same_weights(stock)
-    for depth in range(1, tiny.LAYERS):
+    for depth in range(2 if family == "rwkv" else 1, tiny.LAYERS):  # a stock RWKV cannot have one layer
         short = tiny.stock_model(family, layers=depth)
         assert not short.load_state_dict(stock.state_dict(), strict=False).missing_keys
         assert torch.equal(model(ids, exit_depth=depth).logits, short(ids, use_cache=False).logits)

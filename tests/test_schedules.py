@@ -2,12 +2,12 @@ import math
 import warnings
 
 import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import GPT2Config, LlamaConfig, MixtralConfig, T5Config
 
 import tapered
-import tiny
 from tapered.schedules import SCHEDULES, schedule_widths
 
 RATIOS = st.floats(0.05, 4)

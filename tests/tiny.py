@@ -30,6 +30,8 @@ _SETTINGS = {
     "gemma3_text": _ATTENTION | _SLIDING,
     "olmo3": _ATTENTION | _SLIDING,
     "granite": _ATTENTION | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
+    "jamba": _ATTENTION | {"num_experts": 1, "attn_layer_period": 3, "attn_layer_offset": 1, "mamba_d_state": 4},
+    "rwkv": {"intermediate_size": 64, "rescale_every": 2},
     "qwen3_5_text": _ATTENTION
     | {
         "head_dim": 32,

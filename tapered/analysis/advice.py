@@ -1,0 +1,74 @@
+"""Where to exit and where to cut. It rests on measured loss alone, never on the information estimate."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Advice:
+    title: str
+    text: str
+    command: str | None = None
+
+
+def advise(results: dict[str, Any]) -> list[Advice]:
+    return [_cheapest_exit(results), _exit_under_shift(results), _slack(results)]
+
+
+def _command(verb: str, results: dict[str, Any], *arguments: object) -> str:
+    name = results["model"]
+    return shlex.join(["tapered", verb, f"./{name}" if name.startswith("-") else name, *map(str, arguments)])
+
+
+def _use_exit(results: dict[str, Any], depth: int) -> str:
+    if results["dwa_weights"] is None:
+        return _command("export", results, f"depth-{depth}", "--depth", depth)
+    return _command("generate", results, "Once upon a time", "--depth", depth)  # DWA may not export
+
+
+def _cheapest_exit(results: dict[str, Any]) -> Advice:
+    title, losses, tolerance = "The cheapest exit", results["exit_loss"], results["tolerance"]
+    depth = next(depth for depth, loss in enumerate(losses, 1) if loss - losses[-1] <= tolerance)
+    if depth < len(losses):
+        added, error = losses[depth - 1] - losses[-1], results["added_loss_error"][depth - 1]
+        share = results["flops_per_token"][depth - 1] / results["flops_per_token"][-1]
+        text = (
+            f"Depth {depth} of {len(losses)} is the first within {tolerance:g} nats of full depth: it adds "
+            f"{added:.3f} ± {error:.3f}, for {share:.0%} of the arithmetic."
+        )
+        return Advice(title, text, _use_exit(results, depth))
+    text = f"No early exit is within {tolerance:g} nats of full depth, so keep all {len(losses)} layers."
+    if results["exit_lens"]:
+        command = _command("train", results, "telescopic", "--depth-sampler", "uniform", "--data", "TEXT")
+        return Advice(title, f"{text} Telescopic training can improve the exits.", command)
+    same_widths = ("--widths", ",".join(map(str, results["widths"])))
+    shape = ("--schedule", "uniform") if len(set(results["widths"])) == 1 else same_widths
+    command = _command("convert", results, "with-lens", *shape, "--exit-lens")
+    return Advice(title, f"{text} A lens improves the exits and leaves full depth as it is.", command)
+
+
+def _exit_under_shift(results: dict[str, Any]) -> Advice:
+    title, shifted = "The best exit under shift", results["ood"]
+    if shifted is None:
+        return Advice(title, "Not measured. Give --ood-data: text of a kind that the model was not tuned for.")
+    losses = shifted["exit_loss"]
+    depth = losses.index(min(losses)) + 1
+    if depth == len(losses):
+        return Advice(title, f"Full depth is the best on the shifted data too, at {losses[-1]:.3f} nats.")
+    gain, error = losses[-1] - losses[depth - 1], shifted["added_loss_error"][depth - 1]
+    doubt = " That is within the noise." if gain < 2 * error else ""
+    text = f"On the shifted data, depth {depth} beats full depth by {gain:.3f} ± {error:.3f} nats.{doubt}"
+    return Advice(title, text, _use_exit(results, depth))
+
+
+def _slack(results: dict[str, Any]) -> Advice:
+    rises = results["mlp_slack"]
+    cheapest = sorted(sorted(range(len(rises)), key=rises.__getitem__)[: max(1, len(rises) // 4)])
+    text = (
+        f"The MLPs missed least are at depth {', '.join(str(index + 1) for index in cheapest)}: removing any one adds "
+        f"at most {max(rises[index] for index in cheapest):.3f} nats, where the dearest adds {max(rises):.3f}. "
+        "Cuts in several layers add up. The measured schedule weighs them, and reports what the result lost."
+    )
+    command = _command("convert", results, "smaller", "--schedule", "measured", "--budget", "0.85")
+    return Advice("The layers with slack", text, command)

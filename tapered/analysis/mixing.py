@@ -1,0 +1,67 @@
+"""How layers add to the stream and what they look at: novelty, attention to marked tokens, and DWA's weights."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import TaperedError
+from .examples import Example, batches
+from .subject import Subject
+
+
+@torch.no_grad()
+def novelty(model: Any, examples: Sequence[Example], batch_size: int = 16) -> dict[str, list[float]]:
+    """For each layer, with input h: the mean cosine between h and the "block" update, and the "mlp" update."""
+    with Subject(model) as subject:
+        totals, count = torch.zeros(2, len(subject.layers), dtype=torch.float64), 0
+        mlp_outputs: list[torch.Tensor] = []
+
+        def measure(index: int, state: torch.Tensor, output: torch.Tensor) -> None:
+            updates = torch.stack([output.float() - state.float(), mlp_outputs.pop().float()])
+            cosines = nn.functional.cosine_similarity(updates, state.float()[None], dim=-1)
+            totals[:, index] += cosines.cpu()[:, batch.is_real.cpu()].sum(1)
+
+        for index, layer in enumerate(subject.layers):
+            subject.after(subject.mlp(index), lambda _, output: mlp_outputs.append(output))
+            subject.after(layer, functools.partial(measure, index))
+        for batch in batches(examples, batch_size, subject.device):
+            subject.run(batch.ids)
+            count += int(batch.is_real.sum())
+    return dict(zip(("block", "mlp"), (totals / count).tolist(), strict=True))
+
+
+@torch.no_grad()
+def signal_attention(model: Any, examples: Sequence[Example]) -> list[float | None]:
+    """For each layer, the last prompt token's attention on the marked tokens: the mean over heads and examples.
+
+    A layer with no attention matrix, as in Mamba or RWKV, has `None`.
+    """
+    marked = [example for example in examples if example.signal]
+    if not marked:
+        raise TaperedError("No example marks a token. Give rows a signal column of character spans.")
+    with Subject(model) as subject:
+        config = subject.model.config
+        kinds = getattr(config, "layer_types", None) or [""] * len(subject.layers)
+        attending = [index for index, kind in enumerate(kinds) if kind != "linear_attention"]
+        if not hasattr(config, "num_attention_heads") or not attending:
+            return [None] * len(subject.layers)
+        implementation, total = config._attn_implementation, torch.zeros(len(attending))
+        subject.model.set_attn_implementation("eager")  # the only one that gives its weights
+        try:
+            for example in marked:
+                ids = torch.tensor([example.prompt], device=subject.device)
+                weights = subject.run(ids, output_attentions=True).attentions
+                total += torch.stack([w[0, :, -1, list(example.signal)].float().sum(-1).mean().cpu() for w in weights])
+        finally:
+            subject.model.set_attn_implementation(implementation)
+    by_layer = dict(zip(attending, (total / len(marked)).tolist(), strict=True))
+    return [by_layer.get(index) for index in range(len(kinds))]
+
+
+def dwa_weights(model: Any) -> list[list[float]] | None:
+    """a_ij for depths 0 to L, or `None` for a model without DWA."""
+    dwa = getattr(Subject(model).body, "dwa", None)
+    return None if dwa is None else dwa.matrix().tolist()

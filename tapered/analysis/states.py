@@ -1,0 +1,55 @@
+"""Every depth's state at the positions that predict an answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import TaperedError
+from .examples import Example, batches
+from .subject import Subject
+
+READOUTS = ("raw", "normed", "paper")
+
+
+@dataclass(frozen=True)
+class States:
+    raw: torch.Tensor  # Y_0 to Y_L, all before the final norm: (L + 1, scored, hidden)
+    targets: torch.Tensor  # the token that each position predicts
+    example: torch.Tensor  # the example that it belongs to
+    step: torch.Tensor  # its place in the answer, from 0
+
+
+@torch.no_grad()
+def collect_states(model: Any, examples: Sequence[Example], batch_size: int = 16) -> States:
+    if not examples:
+        raise TaperedError("There are no examples. Give some from read_examples.")
+    seen: list[torch.Tensor] = []
+    collected = []
+    with Subject(model) as subject:
+        for module in (*subject.layers, subject.final_norm):
+            subject.before(module, lambda state: seen.append(state[batch.is_scored.to(state.device)].float().cpu()))
+        for batch in batches(examples, batch_size, subject.device):
+            subject.run(batch.ids)
+            collected.append(torch.stack(seen))
+            seen.clear()
+    places = [(token, index, step) for index, e in enumerate(examples) for step, token in enumerate(e.answer)]
+    return States(torch.cat(collected, dim=1), *torch.tensor(places).T)
+
+
+@torch.no_grad()
+def read_out(model: Any, states: States, readout: str, step: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """Z for depths 0 to L, and Y, at one step of the answers.
+
+    "raw" reads every depth before the final norm, and "normed" after it. "paper" reads only the last one after it,
+    as `hidden_states` does.
+    """
+    if readout not in READOUTS:
+        raise TaperedError(f"readout is {readout!r}. Use one of: {', '.join(READOUTS)}.")
+    z = states.raw[:, states.step == step]
+    with Subject(model) as subject:
+        if readout != "raw":
+            normed = slice(0 if readout == "normed" else -1, None)
+            z[normed] = subject.final_norm(z[normed].to(subject.device, subject.model.dtype)).to(z)
+        return z, subject.embed(states.targets[states.step == step])

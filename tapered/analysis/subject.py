@@ -1,0 +1,66 @@
+"""One way in to a stock, tapered or PEFT model, by hooks that are gone when the measurement is."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoint.loading import rebuild
+from ..errors import TaperedError
+from ..families import family_of
+from ..tapering import as_tapered_config
+
+
+class Subject:
+    """Use it in a `with` block, inside which the model is in eval mode."""
+
+    def __init__(self, model: Any) -> None:
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if model.get_output_embeddings() is None:
+            raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
+        self.family = family_of(model.config.to_dict())
+        if self.family.adapter is not None and not hasattr(model.config, "widths"):
+            model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ
+        self.model, self.body, self.device = model, model.base_model, model.device
+        self.layers = list(getattr(self.body, self.family.layers))
+        self.final_norm = getattr(self.body, self.family.final_norm)
+        self.full_depth = {"exit_depth": len(self.layers)} if hasattr(model.config, "widths") else {}
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> "Subject":
+        for module in self.model.modules():
+            self._undo.callback(setattr, module, "training", module.training)
+        self.model.eval()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._undo.close()
+
+    def before(self, module: nn.Module, hook: Callable[[torch.Tensor], None]) -> None:
+        """Show `hook` the module's input."""
+        self._undo.enter_context(module.register_forward_pre_hook(lambda _, args: hook(args[0])))
+
+    def after(self, module: nn.Module, hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> Any:
+        """Show `hook` the module's input and output. What it returns replaces the output."""
+        handle = module.register_forward_hook(lambda _, args, output: hook(args[0], output))
+        return self._undo.enter_context(handle)
+
+    def mlp(self, index: int) -> nn.Module:
+        """The module whose output the layer adds to the residual stream for its MLP."""
+        return getattr(self.layers[index], self.family.mlp.output_norm or self.family.mlp.name)
+
+    def run(self, ids: torch.Tensor, **options: Any) -> Any:
+        """The base model's output, at full depth whatever the config's default."""
+        return self.body(ids, use_cache=False, **self.full_depth | options)
+
+    def logits(self, normed: torch.Tensor) -> torch.Tensor:
+        return self.family.scale_logits(self.model.get_output_embeddings()(normed), self.model.config).float()
+
+    def exit_logits(self, state: torch.Tensor, depth: int) -> torch.Tensor:
+        state = state.to(self.device, self.model.dtype)
+        return self.logits(self.body.read_exit(state, depth) if self.full_depth else self.final_norm(state))
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model.get_input_embeddings()(tokens.to(self.device)).float().cpu()

@@ -1,0 +1,177 @@
+"""The commands and their options. It imports only the standard library, so that `--help` answers at once.
+
+An option that is not given is left out of the result, and the library's default applies.
+"""
+
+import argparse
+from typing import Any, NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def _whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def _wholes(text: str) -> list[int]:
+    return [_whole(part) for part in text.split(",")]
+
+
+def _sampler(text: str) -> str | list[int]:
+    return _wholes(text) if text.lstrip("-")[:1].isdigit() else text.replace("-", "_")
+
+
+def _depth_or_all(text: str) -> int | str:
+    return text if text == "all" else _whole(text)
+
+
+def _add_shape(parser: Parser, default: str = "cosine") -> None:
+    add = parser.add_argument_group("shape").add_argument
+    add("--schedule", help=f"cosine, linear, sigmoid, exponential, uniform or measured (default: {default})")
+    add("--start", type=_number, help="the first layer's relative width (default: 1.5)")
+    add("--end", type=_number, help="the last layer's relative width (default: 0.5)")
+    add("--budget", type=_number, help="the sum of the widths, as a multiple of the source's (default: 1)")
+    add("--reverse", action="store_true", help="make the late layers the wide ones")
+    add("--widths", type=_wholes, metavar="W,W,...", help="one width for each layer, in place of a schedule")
+    add("--dwa", metavar="KxP", help="depth-weighted averaging with dilation K and period P, such as 4x5, or none")
+    add("--depth-sampler", type=_sampler, metavar="S", help="uniform, log_uniform, depths such as 8,16, or none")
+
+
+def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str = "512") -> Any:
+    add = parser.add_argument_group("data").add_argument
+    kinds = "a text, JSON, JSONL, CSV or Parquet file, a folder of them, or a Hub data set; repeatable"
+    add("--data", action="append", required=required, help=f"{purpose}: {kinds}")
+    add("--text-column", action="append", metavar="NAME", help="the column to read; repeat it to join several")
+    add("--data-config", metavar="NAME", help="a Hub data set's configuration")
+    add("--data-split", metavar="NAME", help="a Hub data set's split (default: train)")
+    add("--max-tokens", type=_whole, metavar="N", help="stop reading after N tokens")
+    add("--seq-len", type=_whole, metavar="N", help=f"tokens in a window (default: {seq_len})")
+    return add
+
+
+def _add_compute(parser: Parser, dtype: str = "float32") -> None:
+    add = parser.add_argument_group("compute").add_argument
+    add("--device", help="such as cpu or cuda (default: a GPU if there is one)")
+    add("--dtype", help=f"of the arithmetic: float32, bfloat16 or float16 (default: {dtype})")
+
+
+def _command(commands: Any, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
+    parser.add_argument("name", metavar="MODEL", help="a Hub name or a checkpoint's folder")
+    if out:
+        parser.add_argument("out", metavar="OUT", help=out)
+        parser.add_argument("--overwrite", action="store_true", help="replace OUT if it holds files")
+    return parser
+
+
+def _add_plan(commands: Any) -> None:
+    parser = _command(commands, "plan", "draw the widths that a conversion would give, from the config alone")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _add_shape(parser)
+
+
+def _add_convert(commands: Any) -> None:
+    parser = _command(commands, "convert", "give a pretrained checkpoint new widths", "the folder to write")
+    add = parser.add_argument
+    add("--heal-tokens", type=_whole, metavar="N", help="then distil from the source on N tokens; rerun to resume")
+    add("--exit-lens", action="store_true", help="fit a linear map for each early exit")
+    add("--push-to-hub", metavar="REPO", help="upload the result")
+    add("--private", action="store_true", help="make that repository private")
+    add("--seed", type=_whole, help="(default: 0)")
+    _add_shape(parser)
+    purpose = "text to calibrate and heal on (default: the model writes its own)"
+    add = _add_data(parser, purpose, required=False, seq_len="512, or 128 with no --data")
+    add("--samples", type=_whole, metavar="N", help="calibration windows (default: 64, or 96 with no --data)")
+    _add_compute(parser, "bfloat16 where the hardware has it")
+
+
+def _add_push(commands: Any) -> None:
+    parser = commands.add_parser("push", help="upload a checkpoint to the Hub, in one commit")
+    parser.add_argument("folder", metavar="FOLDER")
+    parser.add_argument("repo", metavar="REPO", help="such as user/model")
+    parser.add_argument("--private", action="store_true", help="make the repository private")
+
+
+def _add_train(commands: Any) -> None:
+    epilog = "Every other option goes to transformers' TrainingArguments, such as --max_steps 100 --learning_rate 1e-4."
+    parser = _command(commands, "train", "fine-tune, or train from scratch", "the folder to write", epilog=epilog)
+    add = parser.add_argument
+    add("--from-scratch", action="store_true", help="take only MODEL's config, which may be a recipe file")
+    add("--tokenizer", metavar="NAME", help="from scratch (default: MODEL's, or else one trained on the data)")
+    add("--lora", action="store_true", help="train LoRA adapters and DWA, and save them merged and apart")
+    add("--lora-rank", type=_whole, metavar="R", help="(default: 16)")
+    add("--resume", action="store_true", help="go on from the last checkpoint in OUT")
+    _add_shape(parser, "MODEL's own widths")
+    _add_data(parser, "text to train on")("--eval-data", action="append", help="text to score during and after it")
+    _add_compute(parser, "bfloat16 on a GPU, float32 on a CPU")
+
+
+def _add_eval(commands: Any) -> None:
+    parser = _command(commands, "eval", "measure perplexity at one depth or at all of them")
+    parser.add_argument("--depth", type=_depth_or_all, metavar="K", help="a depth, or all (default: the model's own)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add = _add_data(parser, "text to score")
+    add("--samples", type=_whole, metavar="N", help="score N evenly spaced windows (default: all of the text)")
+    _add_compute(parser)
+
+
+def _add_generate(commands: Any) -> None:
+    parser = _command(commands, "generate", "stream text at a chosen depth")
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT")
+    add("--depth", type=_whole, metavar="K", help="stop after K layers (default: the model's own depth)")
+    add("--draft-depth", type=_whole, metavar="K", help="draft at this exit, and verify at full depth")
+    add("--max-new-tokens", type=_whole, metavar="N", help="(default: 128)")
+    add("--temperature", type=_number, help="0 is greedy (default: the checkpoint's generation config)")
+    add("--raw", action="store_true", help="do not use the chat template")
+    add("--seed", type=_whole, help="(default: 0)")
+    _add_compute(parser, "the checkpoint's on a GPU, float32 on a CPU")
+
+
+def _add_export(commands: Any) -> None:
+    out = "the folder to write, or for gguf the file"
+    parser = _command(commands, "export", "write a checkpoint for runtimes that know nothing of tapered", out)
+    parser.add_argument("--format", choices=("transformers", "gguf"), help="(default: transformers)")
+    parser.add_argument("--depth", type=_whole, metavar="K", help="keep K layers (default: the model's own depth)")
+
+
+def _add_analyze(commands: Any) -> None:
+    out = "the folder for report.html and results.json"
+    parser = _command(commands, "analyze", "show what each depth does, and where to exit and cut", out)
+    parser.add_argument("--tolerance", type=_number, metavar="NATS", help="the loss an exit may add (default: 0.1)")
+    parser.add_argument("--readout", choices=("raw", "normed", "paper"), help="where states are read (default: raw)")
+    parser.add_argument("--seed", type=_whole, help="(default: 0)")
+    add = _add_data(parser, "running text, or rows with prompt and answer columns", seq_len="32 of running text")
+    add("--ood-data", action="append", help="the same, from another distribution")
+    add("--samples", type=_whole, metavar="N", help="examples of each (default: 100)")
+    _add_compute(parser)
+
+
+def parse(arguments: list[str]) -> dict[str, Any]:
+    """The options that were given, by name. `command` holds the command."""
+    parser = Parser(prog="tapered", description="Transformers decoders in which depth is a design choice.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for add in (_add_plan, _add_convert, _add_push, _add_train, _add_eval, _add_generate, _add_export, _add_analyze):
+        add(commands)
+    options, rest = parser.parse_known_args(arguments)
+    if options.command == "train":
+        options.trainer_arguments = rest
+    elif rest:
+        commands.choices[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
+    return vars(options)

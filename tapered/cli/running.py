@@ -1,0 +1,60 @@
+"""Runs a command, and turns whatever stops it into one short message."""
+
+import errno
+import os
+import re
+import shlex
+import signal
+import sys
+import warnings
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+
+from ..errors import TaperedError, first_line
+from .commands import COMMANDS
+
+
+def run(options: dict[str, Any], arguments: list[str]) -> int:
+    """Returns the exit status. `arguments` is the command as typed, for the model card."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished outputs are cleared away
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        COMMANDS[options.pop("command")](options, _without_secrets(shlex.join(["tapered", *arguments])))
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """A message for what the user can put right, and `None` for a fault of ours, which deserves its traceback."""
+    if isinstance(error, TaperedError):
+        return str(error)
+    if isinstance(error, StrictDataclassError):
+        return first_line(error.__cause__ or error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return "This cannot fit in memory. Use smaller widths, batches or windows, or a larger device."
+    # Writers in Rust and C++ report a full disk in words, and under classes of their own.
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if is_full or re.search(
+        r"No space left|File too large|quota exceeded|file write failed|unexpected pos", str(error)
+    ):
+        return "The disk is full, or limits the size of a file. Free some space, or choose another output."
+    if isinstance(error, OSError | SafetensorError):
+        return f"{first_line(error)} Check the paths and their permissions."
+    return None
+
+
+def _without_secrets(command: str) -> str:
+    return re.sub(r"(--hub[-_]token[ =])\S+", r"\1HIDDEN", command)

@@ -1,0 +1,63 @@
+"""The language-model head, as the judge of which errors matter."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..devices import Compute
+
+_ROWS = 256  # logits for this many tokens at a time
+_COVARIANCE_TOKENS = 1024
+
+
+class Head:
+    """Works on normed states `(tokens, hidden)`. It skips any soft cap: logits that match before it match after."""
+
+    def __init__(self, model: Any, compute: Compute) -> None:
+        weight = model.get_output_embeddings().weight.detach().to(compute.device, compute.dtype, copy=True)
+        slope = model.config.family.scale_logits(torch.tensor(1e-3), model.config).item() / 1e-3
+        # Softmax ignores what all rows share, and bfloat16 would spend its precision on it.
+        self.weight = weight.sub_(weight.mean(0)).mul_(slope)
+
+    def logits(self, normed: torch.Tensor) -> torch.Tensor:
+        return normed.to(self.weight) @ self.weight.T
+
+    def mean_embedding(self, normed: torch.Tensor) -> torch.Tensor:
+        """The head's rows averaged under each prediction.
+
+        The gradient of KL(teacher || student) at the student's state is the student's mean less the teacher's, so a
+        teacher can be stored in `hidden` numbers a token, and not in a whole vocabulary of them.
+        """
+        return torch.cat([self.logits(rows).softmax(-1) @ self.weight for rows in normed.split(_ROWS)])
+
+    def divergence(self, normed: torch.Tensor, teacher: torch.Tensor) -> float:
+        """The mean KL(teacher || student), in nats."""
+        total = 0.0
+        for pair in zip(normed.split(_ROWS), teacher.split(_ROWS), strict=True):
+            student, target = (self.logits(rows).float().log_softmax(-1) for rows in pair)
+            total += nn.functional.kl_div(student, target, reduction="sum", log_target=True).item()
+        return total / len(normed)
+
+    def curvature(self, normed: torch.Tensor) -> torch.Tensor:
+        """The loss's mean Hessian at these states: the covariance of the head's rows under the predictions."""
+        sample = normed[torch.randperm(len(normed))[:_COVARIANCE_TOKENS]]
+        usage = torch.stack([self.logits(rows).float().softmax(-1).sum(0) for rows in sample.split(_ROWS)]).sum(0)
+        means = self.mean_embedding(sample).float()
+        total = -means.T @ means
+        for rows, weights in zip(self.weight.split(4096), usage.split(4096), strict=True):
+            total += (rows.T * weights) @ rows.float()
+        return total / len(sample)
+
+
+def matrix_power(symmetric: torch.Tensor, power: float, floor: float) -> torch.Tensor:
+    """A power of a covariance, after adding `floor` times its mean eigenvalue to each one."""
+    values, vectors = torch.linalg.eigh(symmetric)
+    values = values.clamp(min=0)
+    return (vectors * (values + floor * values.mean() + 1e-20) ** power) @ vectors.T
+
+
+def norm_gain(norm: nn.Module, like: torch.Tensor) -> torch.Tensor:
+    """A norm's gain on each channel, found by probing: families store it as w or 1 + w, with or without a bias."""
+    signs = 1 - 2.0 * (torch.arange(like.shape[-1], device=like.device) % 2)
+    return (norm(signs) - norm(-signs)) / (2 * signs)

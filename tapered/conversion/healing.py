@@ -1,0 +1,87 @@
+"""Healing: distil from the source into the converted model."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainingArguments
+
+from ..data import Split
+from ..devices import Compute
+from ..training.packing import PackedWindows
+from ..training.resuming import last_whole_checkpoint
+from ..training.trainers import TaperedTrainer, TelescopicTrainerMixin
+
+_RELATIVE_RATE = 1.5e-3  # the learning rate, as a share of the typical MLP weight: models differ tenfold in that
+_STEP_TOKENS = 1024
+_SAVES = 10
+
+
+class _Distiller(TaperedTrainer):
+    teacher: Any
+    text_share: float
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **_: Any) -> Any:
+        ids = inputs.pop("labels")
+        full_depth = self.teacher.config.num_hidden_layers
+        with torch.no_grad(), self.accelerator.autocast():
+            target = self.teacher(ids, exit_depth=full_depth, use_cache=False).logits.float().softmax(-1)
+            share = self.text_share
+            target[:, :-1].mul_(1 - share).scatter_(2, ids[:, 1:, None], share, reduce="add")
+        logits = model(**{"exit_depth": full_depth} | inputs, use_cache=False).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(0, 1))
+
+
+class _TelescopicDistiller(TelescopicTrainerMixin, _Distiller):
+    """Keeps the exits of a source that was trained with a depth sampler."""
+
+
+def heal(
+    student: Any, teacher: Any, text: Split, tokens: int, text_share: float, compute: Compute, folder: Path, seed: int
+) -> None:
+    """Train the student's layers and DWA in place, in float32. A checkpoint in `folder` is resumed.
+
+    The target is the teacher's prediction, with `text_share` of it moved to the real next token.
+    """
+    body = student.base_model
+    student.requires_grad_(False)
+    for module in (body.decoder_layers, body.dwa, getattr(body, student.config.family.final_norm)):
+        if module is not None:
+            module.requires_grad_(True)
+    for module in student.modules():  # the teacher runs with no dropout, so the student must too
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+
+    batch = max(1, _STEP_TOKENS // text.length)
+    steps = math.ceil(tokens / (batch * text.length))
+    arguments = TrainingArguments(
+        output_dir=str(folder),
+        max_steps=steps,
+        per_device_train_batch_size=batch,
+        learning_rate=_RELATIVE_RATE * _typical_weight(teacher),
+        warmup_steps=0.05,
+        adam_beta2=0.95,
+        bf16=compute.dtype == torch.bfloat16,
+        use_cpu=compute.device.type == "cpu",
+        dataloader_pin_memory=False,
+        save_steps=min(500, math.ceil(steps / _SAVES)),
+        save_total_limit=1,
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=False,
+        seed=seed,
+    )
+    sampler, student.config.depth_sampler = student.config.depth_sampler, teacher.config.depth_sampler
+    dataset = PackedWindows(text.tokens, text.training_starts(), text.length)
+    trainer = _TelescopicDistiller(model=student, args=arguments, train_dataset=dataset)
+    trainer.teacher, trainer.text_share = teacher.to(arguments.device), text_share
+    trainer.train(resume_from_checkpoint=last_whole_checkpoint(folder))
+    student.config.depth_sampler = sampler
+
+
+def _typical_weight(model: Any) -> float:
+    spec = model.config.family.mlp
+    weights = [getattr(getattr(layer, spec.name), spec.inputs[0]).weight for layer in model.base_model.decoder_layers]
+    return torch.stack([weight.detach().float().std() for weight in weights]).median().item()

@@ -1,0 +1,66 @@
+"""Fits the exit lens: least squares to the last state, then a short fit to the full model's predictions."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..devices import Compute
+from ..progress import progress
+from .head import Head, matrix_power
+from .resizing import final_norm_of, run_through
+from .streaming import LayerStream, working_copy
+from .tuning import token_batches, tune
+
+_RATE = 0.5  # over the hidden size, in whitened coordinates
+_BATCH_TOKENS = 256
+_EPOCHS = 1
+
+
+def fit_lens(model: Any, windows: torch.Tensor, compute: Compute) -> torch.Tensor:
+    """`ExitLens.offsets` for this model, in its dtype."""
+    layers, final_norm, head = model.base_model.decoder_layers, final_norm_of(model, compute), Head(model, compute)
+    stream = LayerStream(model, windows, compute)
+    run_through(model, stream, len(layers), "Running the full model")
+    target = LensTarget(head, stream.normed(final_norm).to(compute.device))
+
+    size = model.config.hidden_size
+    offsets = torch.empty(len(layers) - 1, size, size, dtype=model.dtype)
+    stream = LayerStream(model, windows, compute)
+    for index in progress("Fitting exits", range(len(offsets)), unit="exit"):
+        stream.advance(working_copy(layers[index], compute))
+        states = torch.cat([final_norm(state.to(compute.device)) for state in stream.states]).flatten(0, 1)
+        offsets[index] = target.fit(states).cpu() - torch.eye(size)
+    return offsets
+
+
+class LensTarget:
+    """The full model's normed states `(tokens, hidden)`, and what every exit's fit needs of them."""
+
+    def __init__(self, head: Head, final: torch.Tensor) -> None:
+        self.head, self.final = head, final
+        self.means = head.mean_embedding(final)
+        self.unwhiten_output = matrix_power(head.curvature(final), -0.5, floor=0.1)
+
+    def fit(self, states: torch.Tensor) -> torch.Tensor:
+        """The map `(hidden, hidden)` for the exit whose normed states these are."""
+        # Whitened on both sides, the loss curves about equally in all directions, and few steps are needed.
+        scale = states.square().mean(0).sqrt().clamp(min=1e-12)
+        white = states / scale
+        ridge = 1e-4 + 0.01 * white.shape[1] / len(white)
+        whiten = matrix_power(white.T @ white / len(white), -0.5, ridge)
+        white = white @ whiten
+        least_squares = white.T @ self.final.float() / len(white)
+        correction = nn.Parameter(torch.zeros_like(least_squares), requires_grad=False)
+
+        def mapped(rows: torch.Tensor | slice) -> torch.Tensor:
+            return white[rows] @ least_squares + white[rows] @ correction @ self.unwhiten_output
+
+        def surrogate(rows: torch.Tensor) -> torch.Tensor:
+            state = mapped(rows)
+            return (state * (self.head.mean_embedding(state.detach()) - self.means[rows])).sum() / len(rows)
+
+        batches, held_back = token_batches(len(white), _BATCH_TOKENS, _EPOCHS)
+        rates = {correction: _RATE / len(correction)}
+        tune(rates, batches, surrogate, lambda: self.head.divergence(mapped(held_back), self.final[held_back]))
+        return (whiten @ (least_squares + correction @ self.unwhiten_output)).T / scale

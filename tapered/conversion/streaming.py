@@ -1,0 +1,133 @@
+"""Running a model a layer at a time, so that only the layer at work takes memory of its own."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from ..devices import Compute
+from ..errors import TaperedError
+from ..layers import DepthPass
+
+BATCH_TOKENS = 1024
+
+
+def working_copy(module: nn.Module, compute: Compute) -> Any:
+    return copy.deepcopy(module).to(compute.device, torch.float32).requires_grad_(False)
+
+
+@contextlib.contextmanager
+def resident(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Hold the module's weights on `device` in float32, then go back to their own storage."""
+    stored = [(t, t.data) for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
+    try:
+        for tensor, data in stored:
+            tensor.data = data.to(device, torch.float32)
+        yield
+    finally:
+        for tensor, data in stored:
+            tensor.data = data
+
+
+@contextlib.contextmanager
+def streamed(model: Any, device: torch.device) -> Iterator[None]:
+    """Make each part of `model` resident for the length of its own call."""
+    body = model.base_model
+    parts = [part for part in body.children() if part is not body.decoder_layers]
+    with contextlib.ExitStack() as hooks:
+        for part in (*parts, *body.decoder_layers, model.get_output_embeddings()):
+            visit = hooks.enter_context(contextlib.ExitStack())
+            enter = functools.partial(
+                lambda module, _, visit: visit.enter_context(resident(module, device)), visit=visit
+            )
+            hooks.enter_context(part.register_forward_pre_hook(enter))
+            hooks.enter_context(part.register_forward_hook(lambda *_, visit=visit: visit.close()))
+        yield
+
+
+class _Recorder(DepthPass):
+    """Runs no layer, and notes what each would be given: masks and positions are the family's own business."""
+
+    def __init__(self, layers: int) -> None:
+        super().__init__(layers)
+        self.calls: list[tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]] = []
+
+    def run(self, depth: int, layer: Callable[..., Any], state: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.calls.append((state, args, kwargs))
+        return state
+
+
+class LayerStream:
+    """The states of a set of equal windows, moved through the model one layer at a time. They wait on the CPU."""
+
+    def __init__(self, model: Any, windows: torch.Tensor, compute: Compute) -> None:
+        self.compute, self.depth = compute, 0
+        body = model.base_model
+        layers = len(body.decoder_layers)
+
+        def record(ids: torch.Tensor) -> list[Any]:
+            recorder = _Recorder(layers)
+            body(ids.to(compute.device), depth_pass=recorder, use_cache=False)
+            return recorder.calls
+
+        with streamed(model, compute.device), resident(body.get_input_embeddings(), compute.device):
+            # With no padding, the arguments for one window broadcast over any batch.
+            self.arguments = [(args, kwargs) for _, args, kwargs in record(windows[:1])]
+            batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
+            self.states: list[torch.Tensor] = [record(batch)[0][0].cpu() for batch in batches]
+        # DWA at the identity changes nothing, and its history would make memory grow with depth.
+        dwa = working_copy(body.dwa, compute).cpu() if body.dwa is not None and body.dwa.offsets.any() else None
+        self.passes = [DepthPass(layers, dwa) for _ in self.states]
+        for depth_pass, state in zip(self.passes, self.states, strict=True):
+            depth_pass.advance(0, state)
+
+    def call(self, layer: nn.Module, state: torch.Tensor) -> torch.Tensor:
+        """The next layer's output for one batch, on the device. The stream does not move."""
+        args, kwargs = self.arguments[self.depth]
+        with self.compute.autocast():
+            return layer(state.to(self.compute.device), *args, **kwargs).float()
+
+    def own_weight(self) -> float:
+        """The weight of the next layer's output in the next state, which is 1 unless DWA says otherwise."""
+        dwa, depth = self.passes[0].dwa, self.depth + 1
+        return 1.0 if dwa is None else dwa.matrix()[depth, depth].item()
+
+    def normed(self, final_norm: nn.Module) -> torch.Tensor:
+        """The states through the final norm, as `(tokens, hidden)`."""
+        device, dtype = self.compute.device, self.compute.dtype
+        return torch.cat([final_norm(state.to(device)).to("cpu", dtype) for state in self.states]).flatten(0, 1)
+
+    def advance(self, layer: nn.Module) -> None:
+        for depth_pass, state in zip(self.passes, self.states, strict=True):
+            output = self.call(layer, state)
+            if not output.isfinite().all():
+                raise TaperedError(f"Layer {self.depth} gives NaN or infinity. Check the source's weights.")
+            state.copy_(depth_pass.advance(self.depth + 1, output.cpu()))
+        self.depth += 1
+
+    def fork(self) -> "LayerStream":
+        twin = copy.copy(self)
+        twin.states, twin.passes = copy.deepcopy((self.states, self.passes))
+        return twin
+
+
+class WeightStore:
+    """Finished tensors. Given a folder, it moves them to files and keeps only memory maps."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def add(self, tensors: dict[str, torch.Tensor]) -> None:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        if self.folder is not None:
+            path = self.folder / f"{next(iter(tensors))}.safetensors"
+            save_file(tensors, path)
+            tensors = load_file(path)
+        self.tensors |= tensors

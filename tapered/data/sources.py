@@ -1,0 +1,129 @@
+"""What `--data` names: files, folders and Hub data sets, each read as a stream of documents."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import TaperedError, first_line
+from . import files
+from .rows import has_content, row_texts, wanted_names
+
+Document = Iterable[str]  # its text, in pieces of any size
+
+
+@dataclass(frozen=True)
+class Data:
+    """Text to read, and how.
+
+    Args:
+        sources: Files, folders of files, Hub data set names or `datasets` objects.
+        text_columns: The columns to read from rows. Several are joined by a line break.
+        config: The configuration of a Hub data set.
+        split: The split of a Hub data set.
+        max_tokens: Stop reading after this many tokens.
+    """
+
+    sources: Sequence[Any]
+    text_columns: Sequence[str] = ()
+    config: str | None = None
+    split: str = "train"
+    max_tokens: int | None = None
+
+    @classmethod
+    def of(cls, data: "DataLike") -> "Data":
+        if isinstance(data, Data):
+            return data
+        return cls(data if isinstance(data, list | tuple) else [data])
+
+    def __str__(self) -> str:
+        return ", ".join(str(source) if _is_name(source) else "the data set" for source in self.sources)
+
+    def parts(self) -> list["Data"]:
+        """One for each file or data set."""
+        return [replace(self, sources=[part]) for source in self.sources for part in _expand(source)]
+
+    def documents(self, tokenizer: Any) -> Iterator[Document]:
+        """A text file is one document, and so is each row of anything else."""
+        for part in self.parts():
+            if _is_text_file(source := part.sources[0]):
+                yield _explained(files.read_lines(source), str(part))
+            else:
+                texts = row_texts(self._rows(source, wanted_names(self.text_columns)), self.text_columns, tokenizer)
+                yield from ([text] for text in _explained(texts, str(part)))
+
+    def rows(self, columns: Collection[str]) -> Iterator[files.Row]:
+        """The rows that hold anything, with their names in lower case. A CSV's header must have one of `columns`."""
+        for part in self.parts():
+            if not _is_text_file(source := part.sources[0]):
+                for row in _explained(filter(has_content, self._rows(source, columns)), str(part)):
+                    yield {name.casefold(): value for name, value in row.items()}
+
+    def _rows(self, source: Any, columns: Collection[str]) -> Iterator[files.Row]:
+        if isinstance(source, str):
+            import datasets  # it takes a second, which commands that read no data need not wait for
+
+            yield from datasets.load_dataset(source, self.config, split=self.split, streaming=True)
+        elif not isinstance(source, Path):
+            yield from source
+        elif files.file_format(source) == "csv":
+            yield from files.read_csv(source, columns)
+        else:
+            yield from (files.read_json if files.file_format(source) == "json" else files.read_parquet)(source)
+
+
+DataLike = Data | str | os.PathLike[str] | Iterable[Any]
+
+
+def local_paths(data: DataLike | None) -> list[Path]:
+    """The files and folders that `data` names, which an output must not replace."""
+    return [
+        Path(source)
+        for source in Data.of([] if data is None else data).sources
+        if _is_name(source) and os.path.exists(source)
+    ]
+
+
+def _is_name(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_text_file(source: Any) -> bool:
+    return isinstance(source, Path) and files.file_format(source) in ("text", None)
+
+
+def _expand(source: Any) -> list[Any]:
+    """Local files as paths. A string that remains is a Hub name."""
+    if not _is_name(source):
+        return [source]
+    path = Path(source)
+    if os.path.isdir(source):
+        found = sorted(file for file in path.iterdir() if file.is_file() and files.file_format(file))
+        found = [file for file in found if not file.name.startswith(".") and file.name != "README.md"]
+        if not found:
+            raise TaperedError(f"The folder {path} has no text, JSON, CSV or Parquet file. Give one that has.")
+        return found
+    if os.path.isfile(source):
+        return [path]
+    if files.file_format(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(source)):
+        raise TaperedError(f"There is no file {str(source)[:200]!r}. Give a file, a folder or a Hub data set's name.")
+    return [str(source)]
+
+
+def _explained(items: Iterator[Any], name: str) -> Iterator[Any]:
+    """Pass texts or rows on, and turn a failure to read them, or their absence, into an error that names the source."""
+    is_empty = True
+    try:
+        for item in items:
+            is_empty = is_empty and not str(item).strip()
+            yield item
+    except UnicodeDecodeError as error:
+        raise TaperedError(f"Cannot read {name}: it is not UTF-8 text. Save it as UTF-8.") from error
+    except TaperedError as error:
+        raise TaperedError(f"Cannot read {name}. {error}") from error
+    except Exception as error:  # each format, compression and transport has error classes of its own
+        raise TaperedError(f"Cannot read {name}: {first_line(error)} Check its name and contents.") from error
+    if is_empty:
+        raise TaperedError(f"There is no text in {name}: it is empty. Give data that holds some.")

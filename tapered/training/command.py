@@ -1,0 +1,146 @@
+"""`tapered train`."""
+
+import copy
+import hashlib
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, set_seed
+
+from ..checkpoint.card import Origin, describe_call, write_card
+from ..checkpoint.loading import Name, find_tokenizer, load_model, load_tokenizer, own_weights, read_config, rebuild
+from ..checkpoint.output import SHARD_SIZE
+from ..data import DataLike, local_paths, tokenize, window_length
+from ..devices import require_memory
+from ..errors import TaperedError
+from ..inference.cost import count_parameters, empty_model
+from .arguments import training_arguments
+from .lora import add_adapters, merge_adapters
+from .options import Options
+from .packing import PackedWindows
+from .report import TrainingReport
+from .resuming import RunFolder
+from .scratch import adopt_special_tokens, pop_recipe, train_tokenizer
+from .trainers import TaperedTrainer
+
+
+def train(
+    name: Name,
+    out: Name,
+    data: DataLike,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    command: str | None = None,
+    **options: Any,
+) -> TrainingReport | None:
+    """Train a checkpoint on packed text, and save it with a model card. Only the main process returns a report.
+
+    `options` are the fields of `tapered.training.options.Options` and of `TrainingArguments`. They override those in
+    a recipe. Trainer's checkpoints go in `out`, and `resume` goes on from the last.
+    """
+    source_config = read_config(name)
+    settings, trainer_options = Options.split(pop_recipe(source_config) | options)
+    config = settings.target(source_config)
+    folder = RunFolder(out, [name, *local_paths(data), *local_paths(settings.eval_data)], resume, overwrite)
+    if settings.eval_data is None and trainer_options.get("eval_strategy", "no") != "no":
+        raise TaperedError("eval_strategy needs text to score. Give --eval-data.")
+    arguments = training_arguments(folder.path, settings.device, settings.dtype, trainer_options)
+    if arguments.world_size == 1:
+        # In float32: the weights and, unless they are frozen, their gradients and two Adam moments.
+        needed = (4 if settings.lora else 16) * count_parameters(empty_model(config))
+        require_memory("Training", needed, arguments.device, "Use --lora, a smaller model or several devices.")
+
+    tokenizer = _tokenizer(name, data, config, settings)
+    length = window_length(settings.seq_len, config)
+    windows, held_out = (
+        None if text is None else PackedWindows.of(tokenize(text, tokenizer, config.vocab_size), length)
+        for text in (data, settings.eval_data)
+    )
+    assert windows is not None
+    job = _describe_job(config, settings, windows, arguments)
+    folder.check_same_job(job)
+
+    set_seed(arguments.seed)
+    model = _starting_model(name, config, settings)
+    origin = Origin() if settings.from_scratch else Origin.of(name)
+    model = add_adapters(model, settings.lora_rank) if settings.lora else model
+    arguments.distributed_state.wait_for_everyone()  # every process has checked the folder before one writes to it
+    if arguments.should_save:
+        folder.begin(job)
+    trainer = TaperedTrainer(model=model, args=arguments, train_dataset=windows, eval_dataset=held_out)
+    report = _run(trainer, folder, config.depth_sampler is not None)
+    if not arguments.should_save:
+        return None
+
+    del trainer, model
+    result = folder.staging / "result"
+    final = _final_model(name, config, settings, folder.staging / "trained", result)
+    final.save_pretrained(result, max_shard_size=SHARD_SIZE)
+    tokenizer.save_pretrained(result)
+    command = command or describe_call("tapered.train", name, out, data=data, **options)
+    write_card(result, str(out), final.config, origin, command, str(report))
+    folder.finish(result)
+    return report
+
+
+def _tokenizer(name: Name, data: DataLike, config: Any, settings: Options) -> Any:
+    if not settings.from_scratch:
+        return load_tokenizer(name)
+    given = find_tokenizer(name) if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+    tokenizer = train_tokenizer(data, config.vocab_size) if given is None else given
+    adopt_special_tokens(config, tokenizer)
+    return tokenizer
+
+
+def _describe_job(config: Any, settings: Options, windows: PackedWindows, arguments: Any) -> dict[str, Any]:
+    """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
+    return {
+        "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
+        "LoRA setting": settings.lora and settings.lora_rank,
+        "data": hashlib.sha256(windows.tokens.ids).hexdigest(),
+        "batch": [windows.length, _windows_per_step(arguments)],
+        "seed": [arguments.seed, arguments.data_seed],
+    }
+
+
+def _windows_per_step(arguments: Any) -> int:
+    return arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+
+
+def _starting_model(name: Name, config: Any, settings: Options) -> Any:
+    if settings.from_scratch:
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    return own_weights(rebuild(load_model(name, torch.float32), copy.deepcopy(config)))
+
+
+def _run(trainer: TaperedTrainer, folder: RunFolder, is_telescopic: bool) -> TrainingReport:
+    metrics = trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint)).metrics
+    if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
+        raise TaperedError("Training diverged: the weights are not finite. Lower the learning rate.")
+    state, windows = trainer.state, trainer.train_dataset
+    eval_loss = None if trainer.eval_dataset is None else trainer.evaluate()["eval_loss"]
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    trainer.save_model(str(folder.staging / "trained"))
+
+    per_step = _windows_per_step(trainer.args)
+    epochs, steps = divmod(state.global_step, math.ceil(len(windows) / per_step))
+    logged = [entry["loss"] for entry in state.log_history if "loss" in entry] or [metrics["train_loss"]]
+    tokens = (epochs * len(windows) + steps * per_step) * windows.length
+    return TrainingReport(state.global_step, tokens, metrics["train_runtime"], logged[-1], is_telescopic, eval_loss)
+
+
+def _final_model(name: Name, config: Any, settings: Options, trained: Path, result: Path) -> Any:
+    """Read back from what Trainer saved, since under FSDP no process holds the whole model."""
+    if settings.lora:
+        model = merge_adapters(_starting_model(name, config, settings), trained)
+        (result / "adapter").mkdir(parents=True)
+        for file in trained.glob("adapter_*"):
+            file.rename(result / "adapter" / file.name)
+    else:
+        model = load_model(trained)
+    model.config.use_cache = config.use_cache  # Trainer turns it off
+    return model.to(config.dtype or torch.float32)

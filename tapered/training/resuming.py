@@ -1,0 +1,70 @@
+"""A run's folder: the checkpoints from which a killed run goes on, and the result that joins them."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.loading import Name
+from ..checkpoint.output import check_output
+from ..errors import TaperedError
+
+
+def last_whole_checkpoint(folder: Path) -> Path | None:
+    """The newest of Trainer's checkpoints that was saved to the end. Trainer writes its state file last."""
+    steps = {}
+    for state in folder.glob("checkpoint-*/trainer_state.json"):
+        try:
+            steps[json.loads(state.read_text())["global_step"]] = state.parent
+        except json.JSONDecodeError:
+            continue
+    return steps[max(steps)] if steps else None
+
+
+class RunFolder:
+    """Making one checks that the run may write there, and changes nothing."""
+
+    def __init__(self, out: Name, inputs: Iterable[Name], resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise TaperedError("--resume keeps the earlier run, and --overwrite discards it. Give one of them.")
+        is_run = Path(out, ".job.json").is_file()
+        if is_run and not (resume or overwrite):
+            raise TaperedError(
+                f"The output {out} already holds a run. Pass --resume or --overwrite, or choose another."
+            )
+        self.path = check_output(out, inputs, overwrite or is_run)
+        self.staging, self._job_file = self.path / ".partial", self.path / ".job.json"
+        self.checkpoint = last_whole_checkpoint(self.path) if resume else None
+        self._overwrite = overwrite
+
+    def check_same_job(self, job: dict[str, Any]) -> None:
+        earlier = json.loads(self._job_file.read_text()) if self.checkpoint else job
+        if changed := [name for name, value in job.items() if earlier.get(name) != value]:
+            raise TaperedError(
+                f"The run in {self.path} had another {' and '.join(changed)}. "
+                "Resume with the same command, or start again with --overwrite."
+            )
+
+    def begin(self, job: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self.checkpoint is None:
+            for stale in self.path.glob("checkpoint-*"):
+                _remove(stale)
+            self._job_file.write_text(json.dumps(job))
+        _remove(self.staging)
+
+    def finish(self, result: Path) -> None:
+        """Move the result's files in. The config goes first and comes last, so no half of a checkpoint loads."""
+        _remove(self.path / "config.json")
+        stale = self.path.glob("[!.]*" if self._overwrite else "model*.safetensors*")
+        for entry in [entry for entry in stale if not entry.match("checkpoint-*") and entry.name != "runs"]:
+            _remove(entry)
+        for entry in sorted(result.iterdir(), key=lambda entry: entry.name == "config.json"):
+            _remove(self.path / entry.name)
+            entry.rename(self.path / entry.name)
+        _remove(self.staging)
+
+
+def _remove(entry: Path) -> None:
+    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink(missing_ok=True)

@@ -1,0 +1,50 @@
+"""Additions to Trainer. The telescopic loss needs neither: the stock Trainer gets it from the model."""
+
+import contextlib
+import sys
+from typing import Any
+
+from torch import nn
+from transformers import ProgressCallback, Trainer
+
+from ..telescopic import draw_depth
+
+
+class TaperedTrainer(Trainer):
+    """The stock Trainer, with no weight decay on DWA or the lens, and its logs on standard error."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.pop_callback(ProgressCallback):
+            self.add_callback(_ProgressOnStderr)
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        return [name for name in super().get_decay_parameter_names(model) if not name.endswith(".offsets")]
+
+
+class _ProgressOnStderr(ProgressCallback):
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            super().on_log(*args, **kwargs)
+
+
+class TelescopicTrainerMixin:
+    """Gives the telescopic loss to a trainer that computes its own, such as TRL's SFTTrainer.
+
+    It calls the trainer's loss twice, at a drawn depth and at the model's own, as the paper does. That costs more
+    than the model's single pass, and works whatever the loss is::
+
+        class TelescopicSFTTrainer(TelescopicTrainerMixin, SFTTrainer): ...
+    """
+
+    model: Any
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
+        own_loss, config = super().compute_loss, self.model.config  # type: ignore[misc]
+        if not model.training or config.depth_sampler is None:
+            return own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+        depth = draw_depth(config.depth_sampler, config.exit_depth or config.num_hidden_layers)
+        inputs = {**inputs, "loss_watch": False}
+        exit_loss = own_loss(model, inputs | {"exit_depth": depth}, **kwargs)
+        full = own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+        return (full[0] + exit_loss, full[1]) if return_outputs else full + exit_loss

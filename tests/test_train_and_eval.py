@@ -1,0 +1,139 @@
+import json
+import math
+
+import cli
+import peft
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tapered
+from tapered.inference.cost import depth_costs
+from tapered.training import TaperedTrainer
+
+SHORT = ["--seq-len", 32, "--max_steps", 10, "--learning-rate", 2e-3]
+pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
+
+
+def scores(model, text, *options):
+    return json.loads(cli.succeed("eval", model, "--data", text, "--samples", 8, "--seq-len", 32, "--json", *options))
+
+
+def weights(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def test_eval_is_transformers_own_loss_over_all_the_text(source, tmp_path):
+    (tmp_path / "text.txt").write_text(tiny.story(9))
+    stock = AutoModelForCausalLM.from_pretrained(source)
+    windows = tiny.tokenizer()(tiny.story(9), return_tensors="pt").input_ids.split(50, dim=1)
+    counts = [window.shape[1] - 1 for window in windows]
+    expected = sum(stock(w, labels=w).loss.item() * n for w, n in zip(windows, counts, strict=True)) / sum(counts)
+    result = json.loads(cli.succeed("eval", source, "--data", tmp_path / "text.txt", "--seq-len", 50, "--json"))
+    assert result["perplexity"] == pytest.approx(math.exp(expected), rel=1e-4) and result["tokens"] == sum(counts)
+
+
+def test_all_depths_from_one_pass_match_each_alone(text_file, tmp_path):
+    model = tiny.tapered_model(exit_lens=True)
+    model.config.exit_depth = 4
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    every = scores(tmp_path, text_file, "--depth", "all")
+    alone = [scores(tmp_path, text_file, "--depth", depth)["loss"] for depth in range(1, 7)]
+    assert [row["loss"] for row in every["depths"]] == pytest.approx(alone) and every["loss"] == pytest.approx(alone[3])
+    assert every["aulb"] == pytest.approx(torch.trapezoid(torch.tensor(alone)).item() / 5)
+    assert "from 1 to 6" in cli.refuse(tmp_path, "eval", tmp_path, "--data", text_file, "--depth", 7)
+
+
+def test_costs_match_a_truncated_model_and_torchs_counter():
+    costs = depth_costs(tapered.convert(tiny.stock_model(), "uniform"))
+    short = tiny.stock_model(layers=2)
+    with FlopCounterMode(display=False) as counter:
+        short(torch.tensor([[5]]))
+    assert costs[1].parameters == short.num_parameters()
+    assert costs[1].flops_per_token == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+
+def test_telescopic_fine_tuning_improves_the_early_exits(source, text_file, tmp_path):
+    options = ["--data", text_file, *SHORT, "--max_steps", 30, "--depth-sampler", "uniform", "--dwa", "2x2"]
+    printed = cli.succeed("train", source, tmp_path / "out", *options, "--eval-data", text_file)
+    assert "30 steps, 3,840 tokens" in printed and printed.strip() in (tmp_path / "out" / "README.md").read_text()
+    before, after = (scores(folder, text_file, "--depth", "all")["aulb"] for folder in (source, tmp_path / "out"))
+    assert after < before
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert model.config.use_cache and model.generation_config.repetition_penalty == 1.01
+    assert (tmp_path / "out" / "LICENSE").exists()
+
+
+def test_lora_saves_a_merged_model_and_its_adapter(source, text_file, ids, tmp_path):
+    cli.succeed("convert", source, tmp_path / "base", "--schedule", "uniform", "--dwa", "2x2")
+    cli.succeed("train", tmp_path / "base", tmp_path / "out", "--data", text_file, *SHORT, "--lora")
+    base, merged = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("base", "out"))
+    assert torch.equal(base.lm_head.weight, merged.lm_head.weight) and merged.model.dwa.offsets.any()
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "out" / "adapter")
+    assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_from_scratch_with_a_recipe_trains_a_vocabulary(text_file, tmp_path):
+    recipe = {"schedule": "cosine", "dwa": "1x1", "max_steps": 500, "seq_len": 32, "learning_rate": 5e-3}
+    (tmp_path / "recipe.json").write_text(json.dumps(tiny.stock_config().to_dict() | {"recipe": recipe}))
+    arguments = ["train", tmp_path / "recipe.json", tmp_path / "out", "--data", text_file, "--max_steps", 20]
+    assert "20 steps" in cli.succeed(*arguments, "--from-scratch")
+    config = AutoModelForCausalLM.from_pretrained(tmp_path / "out").config
+    assert config.widths == [96, 96, 80, 48, 32, 32] and config.dwa_period == 1 and not hasattr(config, "recipe")
+    assert config.eos_token_id == AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id
+    assert scores(tmp_path / "out", text_file)["loss"] < math.log(tiny.VOCAB) - 1
+
+
+@pytest.mark.parametrize("kind", [[], ["--lora"], ["--from-scratch"]])
+def test_a_killed_run_resumes_to_the_same_weights(source, text_file, tmp_path, monkeypatch, kind):
+    options = ["--data", text_file, *SHORT, "--save_steps", 3, "--depth-sampler", "uniform", "--dwa", "2x2", *kind]
+    cli.succeed("train", source, tmp_path / "whole", *options)
+    steps, real_step, out = [], TaperedTrainer.training_step, tmp_path / "broken"
+
+    def step(*args, **kwargs):
+        steps.append(None)
+        if len(steps) == 8:
+            (out / "checkpoint-9").mkdir()  # as a kill in the middle of a save leaves it
+            raise KeyboardInterrupt
+        return real_step(*args, **kwargs)
+
+    monkeypatch.setattr(TaperedTrainer, "training_step", step)
+    assert cli.attempt("train", source, out, *options).status == 130
+    assert "--resume" in cli.refuse(tmp_path, "train", source, out, *options)
+    assert "another batch" in cli.refuse(tmp_path, "train", source, out, *options, "--resume", "--seq-len", 16)
+    cli.succeed("train", source, out, *options, "--resume")
+    assert len(steps) == 8 + 4
+    assert_close(weights(out), weights(tmp_path / "whole"))
+    cli.succeed("train", source, out, *options, "--resume")
+    assert_close(weights(out), weights(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--lora --from-scratch", "one of the two"),
+        ("--budget 0.5", "tapered convert"),
+        ("--max_step 3", "spelling"),
+        ("--max_steps few", "invalid int"),
+        ("--max_steps 0", "no training"),
+        ("--per_device_train_batch_size 0", "at least 1"),
+        ("--output_dir x", "OUT"),
+        ("--eval_strategy steps", "--eval-data"),
+    ],
+)
+def test_bad_training_options(source, text_file, tmp_path, options, cause):
+    assert cause in cli.refuse(tmp_path, "train", source, tmp_path / "out", "--data", text_file, *options.split())
+
+
+def test_generate_streams_the_models_own_text(source):
+    model, tokenizer = tapered.convert(source, "uniform"), tiny.tokenizer()
+    for options, prompt in ((["--raw"], "The cat"), ([], "<user> The cat\n<assistant>")):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        expected = tokenizer.decode(model.generate(ids, exit_depth=4, max_new_tokens=9)[0, ids.shape[1] :])
+        for draft in ([], ["--draft-depth", 2]):
+            result = cli.attempt("generate", source, "The cat", "--depth", 4, "--max-new-tokens", 9, *options, *draft)
+            assert result.out == f"{expected}\n" and "tokens a second" in result.err
