@@ -1,0 +1,115 @@
+"""Trains every arm from scratch, and appends each run to runs.jsonl. Run it again to resume."""
+
+import argparse
+import multiprocessing
+import shlex
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tapered
+from tapered.checkpoint.loading import load_tokenizer, read_config
+from tapered.data import Tokens, tokenize
+from tapered.devices import pick_device
+from tapered.training.scratch import pop_recipe, train_tokenizer
+
+from .measuring import append_run, hardware, read_runs
+
+RECIPES = Path("model_cards/recipes")
+ARMS: dict[str, dict[str, Any]] = {
+    "uniform": {},
+    "cosine": {"schedule": "cosine"},
+    "linear": {"schedule": "linear"},
+    "exponential": {"schedule": "exponential"},
+    "reversed": {"schedule": "cosine", "reverse": True},
+    "dwa": {"dwa": "1x1"},
+    "telescopic": {"depth_sampler": "uniform"},
+    "fixed-exits": {"depth_sampler": [4, 8, 12]},
+    "all": {"schedule": "cosine", "dwa": "1x1", "depth_sampler": "uniform"},
+}
+MIXERS = ("rwkv", "jamba", "qwen3_5")
+RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
+SEEDS = (0, 1, 2)
+SCORED_WINDOWS = 512
+
+Job = tuple[str, str, int, dict[str, Any]]  # arm, recipe, seed, options
+
+
+def prepare(args: argparse.Namespace) -> None:
+    """One vocabulary and one tokenisation for all runs. The last 2% of the training text is for tuning alone."""
+    if (args.work / "tokens.npz").exists():
+        return
+    vocab_size = read_config(RECIPES / "small.json").vocab_size
+    train_tokenizer(args.train, vocab_size).save_pretrained(args.work / "tokenizer")
+    tokenizer = load_tokenizer(args.work / "tokenizer")
+    text, held_out = (tokenize(data, tokenizer, vocab_size).ids for data in (args.train, args.held_out))
+    train, tuning = np.split(text, [len(text) * 49 // 50])
+    np.savez(args.work / "saving.npz", train=train, tuning=tuning, held_out=held_out)
+    (args.work / "saving.npz").rename(args.work / "tokens.npz")
+
+
+def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
+    arm, recipe, seed, options = job
+    path, out, tokens = RECIPES / f"{recipe}.json", args.work / f"{arm}-{seed}", np.load(args.work / "tokens.npz")
+    settings, started = pop_recipe(read_config(path)) | options, time.perf_counter()
+    report = tapered.train(
+        path,
+        out,
+        Tokens(tokens["train"]),
+        from_scratch=True,
+        resume=True,
+        tokenizer=args.work / "tokenizer",
+        eval_data=Tokens(tokens[scored_on]),
+        command=f"{shlex.join(['python', '-m', 'benchmarks.sweep', args.train, args.held_out])}  # {arm}, seed {seed}",
+        **options | {"seed": seed, "device": args.device, "dtype": "float32", "disable_tqdm": True},
+        **{"save_steps": 0.5, "logging_steps": 0.25, "per_device_eval_batch_size": 256},
+    )
+    windows = {"samples": SCORED_WINDOWS, "seq_len": settings["seq_len"]}
+    scores = tapered.evaluate(out, Tokens(tokens[scored_on]), depth="all", device=args.device, **windows)
+    return {
+        "arm": arm,
+        "seed": seed,
+        "recipe": recipe,
+        "settings": settings,
+        "widths": read_config(out).widths,
+        "parameters": scores.depths[-1].parameters,
+        "tokens": report.tokens,
+        "seconds": round(time.perf_counter() - started, 1),
+        "hardware": f"{hardware(pick_device(args.device))}, {args.workers} runs at a time",
+        "scored_on": scored_on,
+        "loss": [round(score.loss, 5) for score in scores.depths],
+    }
+
+
+def run_missing(jobs: list[Job], scored_on: str, args: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
+    done = {(past["arm"], past["seed"]) for past in read_runs(args.runs)}
+    for future in as_completed(
+        [pool.submit(run, job, scored_on, args) for job in jobs if (job[0], job[2]) not in done]
+    ):
+        append_run(args.runs, future.result())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", help="a file, a folder or a Hub data set")
+    parser.add_argument("held_out", help="the same, for the reported losses")
+    parser.add_argument("--runs", type=Path, default=Path("model_cards/runs.jsonl"))
+    parser.add_argument("--work", type=Path, default=Path("runs/sweep"))
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--device")
+    args = parser.parse_args()
+    prepare(args)
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+        run_missing([(f"rate-{rate}", "small", 0, {"learning_rate": rate}) for rate in RATES], "tuning", args, pool)
+        tuned = min((run for run in read_runs(args.runs) if run["scored_on"] == "tuning"), key=lambda r: r["loss"][-1])
+        rate = {"learning_rate": tuned["settings"]["learning_rate"]}
+        jobs = [(f"{m}-{arm}", f"small-{m}", 0, ARMS[arm] | rate) for m in MIXERS for arm in ("uniform", "cosine")]
+        jobs += [(arm, "small", seed, options | rate) for seed in SEEDS for arm, options in ARMS.items()]
+        run_missing(jobs, "held_out", args, pool)
+
+
+if __name__ == "__main__":
+    main()
