@@ -25,7 +25,7 @@ from .telescopic import LossWatch, can_draw, draw_depth
 
 # The mixins sit in front of a stock class, and must not bring a second PreTrainedModel into its bases.
 if TYPE_CHECKING:
-    _Stock = PreTrainedModel
+    from transformers import PreTrainedModel as _Stock
 else:
     _Stock = object
 

@@ -39,12 +39,13 @@ def decoding_profile(
 @torch.no_grad()
 def _continue(model: Any, examples: Sequence[Example], steps: int, batch_size: int) -> list[Example]:
     """Prompts of one length are decoded together, so there is no padding. `generate` would stop at an end token."""
-    continued = []
+    continued: list[Example] = []
     by_length = sorted(examples, key=lambda example: len(example.prompt))
     with Subject(model) as subject:
         for _, group in itertools.groupby(by_length, key=lambda example: len(example.prompt)):
             for prompts in torch.tensor([example.prompt for example in group]).split(batch_size):
-                tokens, memory = [prompts.to(subject.device)], {}
+                tokens = [prompts.to(subject.device)]
+                memory: dict[str, Any] = {}
                 for _ in range(steps):
                     outputs = subject.body(tokens[-1], use_cache=True, **subject.full_depth, **memory)
                     memory = {name: outputs[name] for name in ("past_key_values", "cache", "state") if name in outputs}

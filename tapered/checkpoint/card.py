@@ -11,11 +11,13 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
 
 from ..errors import TaperedError
 from .loading import Name
 
 _LEGAL_FILES = ("LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*")
+_SOURCE_FILES = ["README.md", *_LEGAL_FILES]
 _INHERITED_METADATA = ("license", "license_name", "license_link", "language")
 _NAME_LINE = re.compile(r'^name = ".*"(?=  # the folder or Hub name)', re.MULTILINE)
 
@@ -31,9 +33,8 @@ class Origin:
     def of(cls, name: Name) -> "Origin":
         is_local = os.path.exists(name)
         try:
-            folder = Path(
-                name if is_local else snapshot_download(str(name), allow_patterns=["README.md", *_LEGAL_FILES])
-            )
+            with disable_progress_bars():
+                folder = Path(name if is_local else snapshot_download(str(name), allow_patterns=_SOURCE_FILES))
         except LocalEntryNotFoundError:  # offline, with no snapshot in the cache
             return cls({"base_model": str(name)})
         source = _card_metadata(folder / "README.md")

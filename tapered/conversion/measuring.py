@@ -34,7 +34,8 @@ def cost_curves(model: Any, windows: torch.Tensor, compute: Compute) -> list[tor
     metric = error_metric(head, final_norm, predictions)
 
     stream = LayerStream(model, _some(windows, _TOKENS_PER_NEURON * max(model.config.widths)), compute)
-    curves, trials = [], []
+    curves = []
+    trials: list[LayerStream] = []
     for stored in progress("Measuring each layer", layers, unit="layer"):
         layer, cut_layer = working_copy(stored, compute), working_copy(stored, compute)
         neurons, seen = Neurons(cut_layer, spec), observe(stream, layer, spec, metric)

@@ -100,7 +100,7 @@ def _describe_job(config: Any, settings: Options, windows: PackedWindows, argume
     return {
         "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
         "LoRA setting": settings.lora and settings.lora_rank,
-        "data": hashlib.sha256(windows.tokens.ids).hexdigest(),
+        "data": hashlib.sha256(windows.tokens.ids.data).hexdigest(),
         "batch": [windows.length, _windows_per_step(arguments)],
         "seed": [arguments.seed, arguments.data_seed],
     }

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from torch import nn
-from transformers import ProgressCallback, Trainer
+from transformers import Trainer
 
 from ..telescopic import draw_depth
 
@@ -13,19 +13,12 @@ from ..telescopic import draw_depth
 class TaperedTrainer(Trainer):
     """The stock Trainer, with no weight decay on DWA or the lens, and its logs on standard error."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.pop_callback(ProgressCallback):
-            self.add_callback(_ProgressOnStderr)
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            super().log(*args, **kwargs)
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return [name for name in super().get_decay_parameter_names(model) if not name.endswith(".offsets")]
-
-
-class _ProgressOnStderr(ProgressCallback):
-    def on_log(self, *args: Any, **kwargs: Any) -> None:
-        with contextlib.redirect_stdout(sys.stderr):
-            super().on_log(*args, **kwargs)
 
 
 class TelescopicTrainerMixin:
