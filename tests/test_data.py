@@ -81,6 +81,12 @@ def test_chat_rows_go_through_the_template(tmp_path):
     assert read(tmp_path / "chat.jsonl") == ["<user> Hi\n<assistant> Ho\n"]
 
 
+def test_a_space_after_each_separator_is_not_text(tmp_path):
+    (tmp_path / "spaced.csv").write_text('id, text\n1, "a, b"\n2, 007\n')
+    (tmp_path / "tight.csv").write_text("id,text\n1, indented\n")
+    assert read(tmp_path / "spaced.csv") == ["a, b", "007"] and read(tmp_path / "tight.csv") == [" indented"]
+
+
 def test_columns_are_chosen_or_joined(tmp_path):
     (tmp_path / "qa.csv").write_text("question,answer\nWhy?,007\n")
     assert read(tmp_path / "qa.csv", "answer") == ["007"]

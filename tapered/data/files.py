@@ -115,7 +115,9 @@ def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         return
     skipped, delimiter = _find_header([line for _, line in head], wanted)
     csv.field_size_limit(2**31 - 1)  # the default refuses a long document
-    reader = csv.reader((line for _, line in itertools.chain(head[skipped:], lines)), delimiter=delimiter, strict=True)
+    rows = (line for _, line in itertools.chain(head[skipped:], lines))
+    is_spaced = f"{delimiter} " in head[skipped][1]  # otherwise a cell's leading space is part of its text
+    reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     header = [name.strip() for name in next(reader)]
     if any(header.count(name) > 1 for name in header if name.casefold() in wanted):
         raise TaperedError(f"Its header repeats a name: {', '.join(header)}. Rename one column.")
