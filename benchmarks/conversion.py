@@ -3,6 +3,7 @@
 import argparse
 import math
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 import tapered
 from tapered.checkpoint.loading import load_model
-from tapered.devices import pick_device
+from tapered.devices import Compute, pick_device
 
 from .measuring import append_run, hardware, in_fresh_process, read_runs, table
 from .protocol import WINDOWS, add_texts, losses, windows
@@ -20,10 +21,15 @@ BASELINES = ("source", "activation", "flap")
 ARMS = (*BASELINES, "cosine", "measured", "uniform", "reversed", "healed")
 
 
-def moments_of(name: str, args: argparse.Namespace) -> list[list[list[float]]]:
-    """One forward pass over the calibration tokens, so its time is also the unit for the others'."""
-    model = load_model(name, torch.float32).to(pick_device(args.device))
-    return [m.tolist() for m in activation_moments(model, windows(name, args.calibration, WINDOWS["calibration"]))]
+def moments_of(name: str, args: argparse.Namespace) -> tuple[list[list[list[float]]], float]:
+    """The baselines' statistics, and the seconds of the one forward pass that gathers them, in conversion's dtype."""
+    compute, text = Compute.pick(args.device), windows(name, args.calibration, WINDOWS["calibration"])
+    model = load_model(name, torch.float32).to(compute.device)
+    with compute.autocast():
+        activation_moments(model, text[:1])  # to warm up
+        started = time.perf_counter()
+        moments = [layer.tolist() for layer in activation_moments(model, text)]
+    return moments, time.perf_counter() - started
 
 
 def options_of(arm: str, name: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -50,7 +56,8 @@ def run_arm(arm: str, name: str, args: argparse.Namespace, shared: dict[str, Any
     device = pick_device(args.device)
     if arm in BASELINES:
         if "moments" not in shared:
-            shared["moments"], shared["used"] = in_fresh_process(moments_of, name, args)
+            (shared["moments"], seconds), used = in_fresh_process(moments_of, name, args)
+            shared["used"] = used | {"seconds": seconds}
         model, used = load_model(name, torch.float32).to(device), shared["used"]
         if arm != "source":
             prune(model, tapered.plan(name).widths, [torch.tensor(m, device=device) for m in shared["moments"]], arm)
@@ -60,7 +67,8 @@ def run_arm(arm: str, name: str, args: argparse.Namespace, shared: dict[str, Any
         _, used = in_fresh_process(tapered.convert_checkpoint, name, out, **options | settings)
         model = load_model(out, torch.float32).to(device)
         used |= {"heal_tokens": options.get("heal_tokens")}
-    return {"model": name, "arm": arm, "losses": losses(model, name, args), "hardware": hardware(device)} | used
+    machine = f"{hardware(device)}, fitting in {Compute.pick(args.device).dtype}"
+    return {"model": name, "arm": arm, "losses": losses(model, name, args), "hardware": machine} | used
 
 
 def describe(runs: list[dict[str, Any]]) -> str:

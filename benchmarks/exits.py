@@ -16,7 +16,7 @@ from tapered.inference.losses import exit_losses
 from .measuring import hardware, interleave, ratio, table
 from .protocol import WINDOWS, add_texts, windows
 
-TIMED_TOKENS, WRITTEN_TOKENS = 8, 48
+TIMED_TOKENS, WRITTEN_TOKENS = 12, 32
 
 
 def write(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> torch.Tensor:
@@ -44,7 +44,7 @@ def speculation(model: Any, prompts: torch.Tensor, drafts: list[int]) -> str:
 
     layers, rows = model.config.num_hidden_layers, []
     jobs = {"plain": run} | {str(k): functools.partial(run, assistant_early_exit=k) for k in drafts}
-    times, expected = interleave(jobs, 1), run()
+    times, expected = interleave(jobs, 3), run()
     for depth in drafts:
         depths_run: list[int] = []
         with model.register_forward_hook(lambda *_, seen=depths_run: seen.append(model.config.num_hidden_layers)):

@@ -33,7 +33,7 @@ def heal_by_layer(student: Any, teacher: Any, windows: torch.Tensor, seconds: fl
         ours = source.fork()
     for index in range(cut[0], cut[-1] + 1):
         layer, started = student.base_model.decoder_layers[index], time.perf_counter()
-        allowed = (deadline - started) / (cut[-1] + 1 - index)
+        allowed = max(deadline - started, 1e-9) / (cut[-1] + 1 - index)
         with torch.no_grad():
             source.advance(teacher.base_model.decoder_layers[index])
         optimizer = torch.optim.Adam(layer.parameters(), betas=(0.9, 0.95), eps=1e-12)

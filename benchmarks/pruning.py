@@ -14,7 +14,7 @@ def activation_moments(model: Any, windows: torch.Tensor) -> list[torch.Tensor]:
     moments = [torch.zeros(2, width, device=model.device) for width in model.config.widths]
 
     def add(total: torch.Tensor, _: Any, args: tuple[torch.Tensor, ...]) -> None:
-        total += torch.stack([args[0].sum((0, 1)), args[0].square().sum((0, 1))]) / windows.numel()
+        total += torch.stack([args[0].float().sum((0, 1)), args[0].float().square().sum((0, 1))]) / windows.numel()
 
     hooks = [
         n.output.register_forward_pre_hook(functools.partial(add, m))

@@ -10,6 +10,7 @@ import torch
 from transformers import TrainingArguments
 
 import tapered
+from tapered.analysis import fit_residual_scales, read_examples
 from tapered.checkpoint.loading import load_model, load_tokenizer, own_weights
 from tapered.devices import pick_device
 from tapered.training import TaperedTrainer
@@ -64,7 +65,14 @@ def fine_tune(args: argparse.Namespace, rng: random.Random) -> None:
     model.save_pretrained(args.out / "model")
 
 
-def describe(results: dict[str, Any]) -> str:
+def fit_scales(args: argparse.Namespace, data: str) -> list[str]:
+    """A longer fit than the report's, so that the scales can settle."""
+    model = load_model(args.out / "model", torch.float32).to(pick_device(args.device))
+    examples = read_examples(args.out / f"{data}.jsonl", load_tokenizer(args.model), model.config, 200)
+    return [f"{scale:.2f}" for scale in fit_residual_scales(model, examples, steps=60).scales]
+
+
+def describe(results: dict[str, Any], args: argparse.Namespace) -> str:
     shifted = results["ood"]
     columns = {
         "I, before the norm": [f"{value:.4f}" for value in results["readouts"]["raw"]],
@@ -72,8 +80,8 @@ def describe(results: dict[str, Any]) -> str:
         "shuffled, before it": [f"{value:.4f}" for value in results["shuffled_information"]],
         "ID %": [f"{100 * value:.1f}" for value in results["exit_accuracy"]],
         "OOD %": [f"{100 * value:.1f}" for value in shifted["exit_accuracy"]],
-        "ID scale": [f"{value:.2f}" for value in results["residual_scales"]["scales"]],
-        "OOD scale": [f"{value:.2f}" for value in shifted["residual_scales"]["scales"]],
+        "ID scale": fit_scales(args, "id"),
+        "OOD scale": fit_scales(args, "ood"),
     }
     rows = [[k, *row, REPORTED.get(k, "")] for k, row in enumerate(zip(*columns.values(), strict=True), 1)]
     return table(["depth", *columns, "reported I, ID %, OOD %"], rows)
@@ -96,7 +104,7 @@ def main() -> None:
         fine_tune(args, rng)
     options = {"ood_data": args.out / "ood.jsonl", "samples": 200, "device": args.device, "overwrite": True}
     analysis = tapered.analyze(args.out / "model", args.out / "report", args.out / "id.jsonl", **options)
-    print(f"{hardware(pick_device(args.device))}\n\n{describe(analysis.results)}\n{analysis}")
+    print(f"{hardware(pick_device(args.device))}\n\n{describe(analysis.results, args)}\n{analysis}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tapered.devices import pick_device, pick_dtype
 
 from .measuring import hardware, in_fresh_process, interleave, ratio, table
 
-DECODED_TOKENS = 8
+PROMPT_TOKENS, DECODED_TOKENS = 8, 24
 
 
 def build(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -30,7 +30,8 @@ def prefill(model: Any, ids: torch.Tensor) -> None:
 
 def decode(model: Any, ids: torch.Tensor) -> None:
     count = {"max_new_tokens": DECODED_TOKENS, "min_new_tokens": DECODED_TOKENS}
-    model.eval().generate(ids[:, :1], attention_mask=torch.ones_like(ids[:, :1]), pad_token_id=0, **count)
+    prompt = ids[:, :PROMPT_TOKENS]
+    model.eval().generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **count)
 
 
 def train_step(model: Any, ids: torch.Tensor) -> None:

@@ -30,6 +30,7 @@ _FIELDS: dict[str, tuple[Any, Any]] = {
     "dwa_period": (int | None, None),
     "exit_depth": (int | None, None),
     "depth_sampler": (str | list[int] | None, None),
+    "depth_sampler_unused": (bool, False),
     "exit_lens": (bool, False),
     "tapered_format_version": (int, FORMAT_VERSION),
 }
@@ -44,6 +45,7 @@ class TaperedConfigMixin:
         dwa_period: DWA averages after every layer whose depth is a multiple of this. `None` means no DWA.
         exit_depth: How many layers run unless a call says otherwise. `None` means all.
         depth_sampler: `"uniform"`, `"log_uniform"` or a list of depths. Turns on the telescopic loss.
+        depth_sampler_unused: Set when a conversion adds the sampler, and cleared by the first step that uses it.
         exit_lens: Whether each early exit has a linear map between the final norm and the head.
     """
 

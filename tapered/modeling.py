@@ -202,6 +202,8 @@ class TaperedCausalLMMixin(TaperedPreTrainedMixin):
 
         # The full pass already holds the prefix, so the sampled exit costs one more head and no more layers.
         sampled, watch = draw_depth(sampler, depth), LossWatch()
+        if self.config.depth_sampler_unused:
+            self.config.depth_sampler_unused = False
         depth_pass = body.new_pass(depth, keep=(sampled,))
         outputs = super().forward(depth_pass=depth_pass, loss_watch=watch, return_dict=True, **kwargs)
         exit_logits = self.exit_logits(depth_pass.states[sampled], sampled)
@@ -210,15 +212,16 @@ class TaperedCausalLMMixin(TaperedPreTrainedMixin):
         return outputs
 
     def warn_if_untrained(self, depth: int) -> None:
-        """Warn, once for each model, of an exit that has no lens and that `depth_sampler` never draws."""
+        """Warn, once for each model, of an exit that has no lens and that no depth sampler has trained."""
         config = self.config
         is_early = depth < len(self.base_model.decoder_layers)
-        if is_early and not (config.exit_lens or can_draw(config.depth_sampler, depth) or "_warned" in vars(self)):
+        is_trained = can_draw(config.depth_sampler, depth) and not config.depth_sampler_unused
+        if is_early and not (config.exit_lens or is_trained or "_warned" in vars(self)):
             self._warned = True
             warnings.warn(
                 f"The exit at depth {depth} was neither trained nor fitted, so it may predict worse than a guess. "
-                "Fit the exits with `tapered convert --exit-lens`, or train them with depth_sampler set "
-                "(`tapered train --depth-sampler uniform`).",
+                "Fit the exits with `tapered convert --schedule keep --exit-lens`, or train them with "
+                "depth_sampler set (`tapered train --depth-sampler uniform`).",
                 stacklevel=1,
             )
 

@@ -14,6 +14,10 @@ import torch
 from torch import nn
 from transformers.models.rwkv import modeling_rwkv as stock
 
+from .errors import TaperedError
+
+_UNUSED = -1e30  # where the running maximum in a layer's state starts
+
 
 def _norm(norm: nn.LayerNorm, hidden: torch.Tensor, config: Any, depth: int) -> torch.Tensor:
     halvings = 0 if norm.training or config.rescale_every <= 0 else depth // config.rescale_every
@@ -91,10 +95,12 @@ class RwkvModel(stock.RwkvModel):
             warnings.warn("RWKV reads left padding as text. Pad on the right, or batch equal lengths.", stacklevel=1)
         hidden = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         use_cache = config.use_cache and not self.training if use_cache is None else use_cache
+        if state is not None and state[4][0, 0, 0] > _UNUSED >= state[4][0, 0, depth_pass.exit_depth - 1]:
+            raise TaperedError("This state was filled at a shallower exit. Keep one depth for a sequence.")
         if state is None and use_cache and not (self.training and self.is_gradient_checkpointing):
             shape = (len(hidden), config.hidden_size, len(self.blocks))
             state = [hidden.new_zeros(shape, dtype=hidden.dtype if i <= 1 else torch.float32) for i in range(5)]
-            state[4] -= 1e30  # the running maximum
+            state[4] += _UNUSED
 
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         wants_attentions = config.output_attentions if output_attentions is None else output_attentions

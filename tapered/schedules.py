@@ -32,8 +32,12 @@ def schedule_widths(
     """Widths with the schedule's shape that sum to `budget` times the sum of the `source` widths."""
     if schedule == "measured":
         raise TaperedError("The measured schedule needs the weights, so only `tapered convert` can work it out.")
+    if schedule == "keep":
+        if budget != 1 or reverse:
+            raise TaperedError("The schedule keep leaves every width as it is. Drop budget and reverse.")
+        return list(source)
     if schedule not in SCHEDULES:
-        raise TaperedError(f"There is no schedule {schedule!r}. Use one of: {', '.join(SCHEDULES)}, measured.")
+        raise TaperedError(f"There is no schedule {schedule!r}. Use one of: {', '.join(SCHEDULES)}, measured, keep.")
     start, end, layers = _check_ratio("start", start), _check_ratio("end", end), len(source)
     if schedule == "uniform" and budget == 1 and len(set(source)) == 1:
         return list(source)  # the control is the source itself, even where that is no multiple of 16

@@ -29,7 +29,7 @@ def taper(
 
     Args:
         config: The config to start from. It is not changed.
-        schedule: "cosine", "linear", "sigmoid", "exponential" or "uniform".
+        schedule: "cosine", "linear", "sigmoid", "exponential", "uniform", or "keep" for the widths as they are.
         start: The first layer's relative width. With `end` it gives the shape, which is then scaled to the budget.
         end: The last layer's relative width.
         budget: The sum of the new widths, as a multiple of the sum of the old.

@@ -96,6 +96,12 @@ def test_measures_ignore_batching_and_leave_the_model_alone(family, make):
     assert all(parameter.grad is None and parameter.requires_grad for parameter in model.parameters())
 
 
+def test_states_are_read_before_the_norm_at_their_true_scale(family):
+    model, example = tiny.tapered_model(family), Example([5, 6, 7], [8])
+    last = analysis.collect_states(model, [example]).raw[-1]
+    assert_close(model.exit_logits(last, tiny.LAYERS), model(torch.tensor([example.prompt])).logits[:, -1])
+
+
 def test_measures_match_the_models_own_outputs():
     model, group = tiny.tapered_model(exit_lens=True, attn_implementation="eager"), examples()
     group = [Example(example.prompt, example.answer[:1], example.signal) for example in group]

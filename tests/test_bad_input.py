@@ -9,6 +9,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase
 
+from tapered import TaperedError
+from tapered.checkpoint.output import staged
+
 
 @pytest.mark.parametrize(
     ("options", "cause"),
@@ -107,6 +110,22 @@ def test_a_failure_while_writing_leaves_the_old_output(source, tmp_path, monkeyp
     result = cli.attempt(*arguments, "--budget", 2)
     assert result.status != 0 and cli.snapshot(tmp_path) == before
     assert ("disk is full" if isinstance(failure, OSError) else "Interrupted") in result.err
+
+
+def test_what_appears_in_the_output_during_the_work_is_kept(tmp_path):
+    with pytest.raises(TaperedError, match="meanwhile"), staged(tmp_path / "out", overwrite=False) as result:
+        for folder in (result, tmp_path / "out"):
+            folder.mkdir()
+            (folder / "file").write_text(folder.name)
+    assert sorted(file.read_text() for file in tmp_path.glob("*/file")) == ["out", "result"]
+
+
+def test_a_gguf_file_replaces_only_another(source, tmp_path):
+    weights = shutil.copytree(source, tmp_path / "source") / "model.safetensors"
+    assert "no GGUF" in cli.refuse(tmp_path, "export", weights.parent, weights, "--format", "gguf", "--overwrite")
+    for _ in range(2):
+        cli.succeed("export", source, tmp_path / "a.gguf", "--overwrite")
+        assert (tmp_path / "a.gguf").read_bytes().startswith(b"GGUF")
 
 
 def test_help_imports_no_heavy_library():

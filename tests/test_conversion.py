@@ -142,6 +142,11 @@ def test_a_tapered_source_keeps_its_trained_dwa_and_lens(text_file):
         tapered.convert(source, widths=tiny.WIDTHS, dwa="3x3")
 
 
+def test_keep_adds_a_feature_to_uneven_widths(ids):
+    source = tiny.tapered_model(dwa="none")
+    assert_close(tapered.convert(source, "keep", dwa="2x2")(ids).logits, source(ids).logits)
+
+
 def test_an_untrained_dwa_pattern_can_change(source):
     model = tapered.convert(tapered.convert(source, "uniform", dwa="1x1"), "uniform", dwa="2x3")
     assert torch.equal(model.model.dwa.matrix(), torch.eye(7))

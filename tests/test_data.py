@@ -59,6 +59,9 @@ def test_parquet_data_sets_and_folders(tmp_path):
     assert read(dataset) == read(tmp_path / "a.parquet") == TEXTS
     (tmp_path / "b.txt").write_bytes("one\r\ntwo".encode("utf-8-sig"))
     assert read(tmp_path) == [*TEXTS, "one\ntwo"]
+    (tmp_path / "more").mkdir()
+    with pytest.warns(UserWarning, match="not read, such as more"):
+        read(tmp_path)
 
 
 def test_a_hub_name_goes_to_datasets_with_its_config_and_split(tmp_path, monkeypatch):

@@ -92,11 +92,12 @@ def test_layers_past_the_exit_do_no_work_and_fill_no_cache(ids):
     assert [cache.get_seq_length(index) for index in range(tiny.LAYERS)] == [12, 12, 0, 0, 0, 0]
 
 
-def test_a_shallow_cache_is_refused_at_a_deeper_exit(ids):
-    model = tiny.tapered_model("gpt2")
+@pytest.mark.parametrize(("family", "name"), [("gpt2", "past_key_values"), ("rwkv", "state")])
+def test_a_shallow_cache_is_refused_at_a_deeper_exit(family, name, ids):
+    model = tiny.tapered_model(family)
     _, cache = model(ids, exit_depth=2, use_cache=True, return_dict=False)
-    with pytest.raises(ValueError, match="filled to depth 2"):
-        model(ids[:, :1], cache, exit_depth=4)
+    with pytest.raises(ValueError, match="Keep one depth"):
+        model(ids[:, :1], exit_depth=4, **{name: cache})
 
 
 def test_the_config_sets_the_default_depth_and_a_call_overrides_it(ids):

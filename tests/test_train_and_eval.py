@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+import warnings
 
 import cli
 import peft
@@ -59,7 +61,10 @@ def test_costs_match_a_truncated_model_and_torchs_counter():
 
 def test_telescopic_fine_tuning_improves_the_early_exits(source, text_file, tmp_path):
     options = ["--data", text_file, *SHORT, "--max_steps", 30, "--depth-sampler", "uniform", "--dwa", "2x2"]
-    printed = cli.succeed("train", source, tmp_path / "out", *options, "--eval-data", text_file)
+    assert "held out" in cli.refuse(tmp_path, "train", source, tmp_path / "out", *options, "--eval-data", text_file)
+    (tmp_path / "held.txt").write_text(tiny.story(20, seed=5))
+    printed = cli.succeed("train", source, tmp_path / "out", *options, "--eval-data", tmp_path / "held.txt")
+    assert scores(tmp_path / "out" / "checkpoint-30", text_file) == scores(tmp_path / "out", text_file)
     assert "30 steps, 3,840 tokens" in printed and printed.strip() in (tmp_path / "out" / "README.md").read_text()
     before, after = (scores(folder, text_file, "--depth", "all")["aulb"] for folder in (source, tmp_path / "out"))
     assert after < before
@@ -104,12 +109,35 @@ def test_a_killed_run_resumes_to_the_same_weights(source, text_file, tmp_path, m
     monkeypatch.setattr(TaperedTrainer, "training_step", step)
     assert cli.attempt("train", source, out, *options).status == 130
     assert "--resume" in cli.refuse(tmp_path, "train", source, out, *options)
-    assert "another batch" in cli.refuse(tmp_path, "train", source, out, *options, "--resume", "--seq-len", 16)
+    assert "its batch" in cli.refuse(tmp_path, "train", source, out, *options, "--resume", "--seq-len", 16)
     cli.succeed("train", source, out, *options, "--resume")
     assert len(steps) == 8 + 4
     assert_close(weights(out), weights(tmp_path / "whole"))
-    cli.succeed("train", source, out, *options, "--resume")
+    assert "10 steps" in cli.succeed("train", source, out, *options, "--resume") and len(steps) == 8 + 4
     assert_close(weights(out), weights(tmp_path / "whole"))
+
+
+def test_resuming_refuses_another_job_even_with_no_checkpoint(source, text_file, tmp_path):
+    out, options = tmp_path / "out", ["--data", text_file, *SHORT, "--save_strategy", "no", "--resume"]
+    cli.succeed("train", source, out, *options)
+    other = shutil.copytree(out, tmp_path / "other")
+    assert "its source" in cli.refuse(tmp_path, "train", other, out, *options)
+    assert "its optimiser" in cli.refuse(tmp_path, "train", source, out, *options, "--learning_rate", 0.5)
+
+
+def test_the_card_holds_neither_tokens_nor_rows(source, tmp_path):
+    tapered.train(source, tmp_path / "out", [[{"text": "private words " * 30}]], max_steps=1, hub_token="hf_secret")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "max_steps=1" in card and "hf_secret" not in card and "private" not in card
+
+
+def test_a_sampler_silences_the_warning_only_once_it_has_trained(source, ids):
+    with pytest.warns(UserWarning, match="neither trained"):
+        tapered.convert(source, "keep", depth_sampler="uniform")(ids, exit_depth=2)
+    model = tapered.convert(source, "keep", depth_sampler="uniform")
+    model.train()(ids, labels=ids)
+    with warnings.catch_warnings(action="error"):
+        model.eval()(ids, exit_depth=2)
 
 
 @pytest.mark.parametrize(

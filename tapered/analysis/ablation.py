@@ -13,7 +13,7 @@ from .examples import Example, batches
 from .subject import Subject
 
 _STEP_EXAMPLES = 8
-_RATE = 0.02
+_RATE = 0.05
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,10 @@ class ResidualScales:
 def fit_residual_scales(
     model: Any, examples: Sequence[Example], steps: int = 20, batch_size: int = 16, seed: int = 0
 ) -> ResidualScales:
-    """Fit b_l >= 0 in z_l = z_(l-1) + b_l (Block_l(z_(l-1)) - z_(l-1)), from 1, with all else frozen."""
+    """Fit b_l >= 0 in z_l = z_(l-1) + b_l (Block_l(z_(l-1)) - z_(l-1)), from 1, with all else frozen.
+
+    A scale moves by at most `steps / 40`, so the default shows the direction, and a few hundred steps the optimum.
+    """
     check_count("The number of examples", len(examples), low=4)
     held_out, fitted = examples[::4], [example for index, example in enumerate(examples) if index % 4]
     generator = torch.Generator().manual_seed(seed)

@@ -42,9 +42,7 @@ def _cheapest_exit(results: dict[str, Any]) -> Advice:
     if results["exit_lens"]:
         command = _command("train", results, "telescopic", "--depth-sampler", "uniform", "--data", "TEXT")
         return Advice(title, f"{text} Telescopic training can improve the exits.", command)
-    same_widths = ("--widths", ",".join(map(str, results["widths"])))
-    shape = ("--schedule", "uniform") if len(set(results["widths"])) == 1 else same_widths
-    command = _command("convert", results, "with-lens", *shape, "--exit-lens")
+    command = _command("convert", results, "with-lens", "--schedule", "keep", "--exit-lens")
     return Advice(title, f"{text} A lens improves the exits and leaves full depth as it is.", command)
 
 
@@ -66,8 +64,9 @@ def _slack(results: dict[str, Any]) -> Advice:
     rises = results["mlp_slack"]
     cheapest = sorted(sorted(range(len(rises)), key=rises.__getitem__)[: max(1, len(rises) // 4)])
     text = (
-        f"The MLPs missed least are at depth {', '.join(str(index + 1) for index in cheapest)}: removing any one adds "
-        f"at most {max(rises[index] for index in cheapest):.3f} nats, where the dearest adds {max(rises):.3f}. "
+        f"The MLPs that matter least are at depth {', '.join(str(index + 1) for index in cheapest)}: removing one "
+        f"changes the loss by at most {max(rises[index] for index in cheapest):+.3f} nats, against {max(rises):+.3f} "
+        "for the one that matters most. "
         "Cuts in several layers add up. The measured schedule weighs them, and reports what the result lost."
     )
     command = _command("convert", results, "smaller", "--schedule", "measured", "--budget", "0.85")

@@ -89,7 +89,7 @@ def analyze(
         results |= _measure_model(model, examples[0], readout, seed, step) | {"ood": shifted[0] if shifted else None}
     results["advice"] = [asdict(advice) for advice in advise(results)]
 
-    with staged(folder) as result:
+    with staged(folder, overwrite) as result:
         result.mkdir()
         (result / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
         (result / "report.html").write_text(render(results), encoding="utf-8")

@@ -12,6 +12,8 @@ from .information import Profile, profile
 from .states import States, collect_states, read_out
 from .subject import Subject
 
+_MEMORY_NAMES = ("past_key_values", "cache", "state")  # by transformers version and family
+
 
 def information_profile(model: Any, states: States, readout: str = "raw", seed: int = 0) -> Profile:
     """I(Z_l; Y), between the last prompt token's state and the embedding of the true next token."""
@@ -48,7 +50,7 @@ def _continue(model: Any, examples: Sequence[Example], steps: int, batch_size: i
                 memory: dict[str, Any] = {}
                 for _ in range(steps):
                     outputs = subject.body(tokens[-1], use_cache=True, **subject.full_depth, **memory)
-                    memory = {name: outputs[name] for name in ("past_key_values", "cache", "state") if name in outputs}
+                    memory = {name: kept for name, kept in outputs.items() if name in _MEMORY_NAMES}
                     tokens.append(subject.logits(outputs.last_hidden_state[:, -1:]).argmax(-1))
                 continued += map(Example, prompts.tolist(), torch.cat(tokens[1:], dim=1).tolist())
     return continued

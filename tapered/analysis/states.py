@@ -25,15 +25,11 @@ class States:
 def collect_states(model: Any, examples: Sequence[Example], batch_size: int = 16) -> States:
     if not examples:
         raise TaperedError("There are no examples. Give some from read_examples.")
-    seen: list[torch.Tensor] = []
-    collected = []
     with Subject(model) as subject:
-        for module in (*subject.layers, subject.final_norm):
-            subject.before(module, lambda state: seen.append(state[batch.is_scored.to(state.device)].float().cpu()))
-        for batch in batches(examples, batch_size, subject.device):
-            subject.run(batch.ids)
-            collected.append(torch.stack(seen))
-            seen.clear()
+        collected = [
+            torch.stack([state[batch.is_scored.to(state.device)].float().cpu() for state in subject.states(batch.ids)])
+            for batch in batches(examples, batch_size, subject.device)
+        ]
     places = [(token, index, step) for index, e in enumerate(examples) for step, token in enumerate(e.answer)]
     return States(torch.cat(collected, dim=1), *torch.tensor(places).T)
 

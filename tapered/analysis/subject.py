@@ -38,10 +38,6 @@ class Subject:
     def __exit__(self, *_: Any) -> None:
         self._undo.close()
 
-    def before(self, module: nn.Module, hook: Callable[[torch.Tensor], None]) -> None:
-        """Show `hook` the module's input."""
-        self._undo.enter_context(module.register_forward_pre_hook(lambda _, args: hook(args[0])))
-
     def after(self, module: nn.Module, hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> Any:
         """Show `hook` the module's input and output. What it returns replaces the output."""
         handle = module.register_forward_hook(lambda _, args, output: hook(args[0], output))
@@ -54,6 +50,19 @@ class Subject:
     def run(self, ids: torch.Tensor, **options: Any) -> Any:
         """The base model's output, at full depth whatever the config's default."""
         return self.body(ids, use_cache=False, **self.full_depth | options)
+
+    def states(self, ids: torch.Tensor) -> list[torch.Tensor]:
+        """Y_0 to Y_L, all before the final norm."""
+        if self.full_depth:
+            depth_pass = self.body.new_pass(len(self.layers), keep=range(len(self.layers) + 1))
+            self.run(ids, depth_pass=depth_pass)
+            return list(depth_pass.states.values())
+        seen: list[torch.Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for module in (*self.layers, self.final_norm):
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+            self.run(ids)
+        return seen
 
     def logits(self, normed: torch.Tensor) -> torch.Tensor:
         return self.family.scale_logits(self.model.get_output_embeddings()(normed), self.model.config).float()

@@ -68,8 +68,17 @@ def fenced(text: str, language: str = "text") -> str:
 
 def describe_call(function: str, *args: Any, **options: Any) -> str:
     """A Python call as the card's record of how a checkpoint was made."""
-    shown = [repr(str(arg)) for arg in args] + [f"{name}={value!r}" for name, value in options.items()]
-    return f"{function}({', '.join(shown)})"
+    named = [f"{name}={_shown(value)}" for name, value in options.items() if name != "hub_token"]
+    return f"{function}({', '.join([*map(_shown, args), *named])})"
+
+
+def _shown(value: Any) -> str:
+    """Names and numbers only. Cards are published, and data given as rows must not be."""
+    if isinstance(value, str | os.PathLike):
+        return repr(os.fspath(value))
+    if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike | int) for item in value):
+        return f"[{', '.join(map(_shown, value))}]"
+    return repr(value) if isinstance(value, int | float | None) else f"<{type(value).__name__}>"
 
 
 def with_name(card: str, name: str) -> str:

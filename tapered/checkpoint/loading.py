@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 import os
 import re
 import warnings
@@ -25,6 +26,8 @@ Name = str | os.PathLike[str]
 
 def read_config(name: Name) -> Any:
     """The config of a folder or Hub repository, once it is known to describe a model that can be tapered."""
+    if not isinstance(name, str | os.PathLike):
+        raise TaperedError(f"This takes a folder or a Hub name, not a {type(name).__name__}. Save the model first.")
     if not os.path.exists(name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
         raise TaperedError(f"There is no folder {str(name)!r}. Give a checkpoint's folder or its Hub name.")
     if os.path.isdir(name) and not Path(name, "config.json").is_file():
@@ -66,6 +69,8 @@ def check_supported(fields: dict[str, Any]) -> None:
 
 def load_tokenizer(name: Name) -> Any:
     problem = f"Cannot load a tokenizer from {name}"
+    if _has_no_tokenizer(name):
+        raise TaperedError(f"{problem}: it has no tokenizer files. Save the model's tokenizer there.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception
@@ -78,8 +83,11 @@ def load_tokenizer(name: Name) -> Any:
 
 def find_tokenizer(name: Name) -> Any:
     """The checkpoint's tokenizer, or `None` for a folder that was saved without one."""
-    is_bare = os.path.exists(name) and not any(any(Path(name).glob(files)) for files in ("tokenizer*", "vocab*"))
-    return None if is_bare else load_tokenizer(name)
+    return None if _has_no_tokenizer(name) else load_tokenizer(name)
+
+
+def _has_no_tokenizer(name: Name) -> bool:
+    return os.path.exists(name) and not any(any(Path(name).glob(files)) for files in ("tokenizer*", "vocab*"))
 
 
 def load_model(name: Name, dtype: torch.dtype | None = None) -> Any:
@@ -90,7 +98,7 @@ def load_model(name: Name, dtype: torch.dtype | None = None) -> Any:
     config = read_config(name)
     fix = "Download or save the checkpoint again."
     try:
-        with _quiet():
+        with quiet():
             model, report = AutoModelForCausalLM.from_pretrained(
                 str(name),
                 config=config,
@@ -119,7 +127,7 @@ def rebuild(model: Any, config: Any, changed: dict[str, torch.Tensor] | None = N
 
 def load_weights(cls: Any, config: Any, weights: dict[str, torch.Tensor], like: Any) -> Any:
     """A `cls` that holds these very tensors, with the dtype, name and generation config of the model `like`."""
-    with _quiet():
+    with quiet():
         model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=like.dtype)
     model.generation_config = copy.deepcopy(like.generation_config)
     model.name_or_path = model.config.name_or_path = like.name_or_path
@@ -136,6 +144,12 @@ def changes_dwa(model: Any, config: Any) -> bool:
     return True
 
 
+def fingerprint(model: Any) -> str:
+    """Tells one model's weights from another's, by the start of each tensor."""
+    starts = (weight.detach().flatten()[:64].float().numpy().tobytes() for weight in model.parameters())
+    return hashlib.sha256(b"".join(starts)).hexdigest()
+
+
 def own_weights(model: Any) -> Any:
     """Give `model` its own copy of weights that it shares with a file or another model."""
     for parameter in model.parameters():
@@ -144,8 +158,8 @@ def own_weights(model: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence transformers' load report, whose findings are handled here, and the bar of a load that copies nothing."""
+def quiet() -> Iterator[None]:
+    """Silence transformers' notices and bars, where what they would say is handled here or is only noise."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -26,7 +27,9 @@ def check_output(out: Name, inputs: Iterable[Name], overwrite: bool, is_file: bo
     if path.exists():
         if path.is_file() != is_file:
             raise TaperedError(f"The output {out} is a {'folder' if is_file else 'file'}. Choose another output.")
-        if not overwrite and (is_file or any(path.iterdir())):
+        if is_file and path.suffix.lower() != ".gguf":
+            raise TaperedError(f"The output {out} exists, and is no GGUF file to replace. Choose another output.")
+        if not overwrite and _holds_anything(path):
             state = "exists" if is_file else "holds files"
             raise TaperedError(f"The output {out} already {state}. Choose another, or pass --overwrite.")
     parent = existing_parent(path)
@@ -35,12 +38,16 @@ def check_output(out: Name, inputs: Iterable[Name], overwrite: bool, is_file: bo
     return path
 
 
+def _holds_anything(path: Path) -> bool:
+    return path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+
 def existing_parent(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.exists())
 
 
 @contextlib.contextmanager
-def staged(out: Path) -> Iterator[Path]:
+def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a path to write to, inside a hidden work folder beside `out`. On success it is renamed to `out`."""
     work = existing_parent(out) / f".{out.name}.partial"
     work.mkdir(exist_ok=True)
@@ -57,6 +64,9 @@ def staged(out: Path) -> Iterator[Path]:
         _clear(work)
         yield result
         out.parent.mkdir(parents=True, exist_ok=True)
+        if not overwrite and _holds_anything(out):
+            spare = result.rename(out.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
+            raise TaperedError(f"Something else wrote to {out} meanwhile, so the result is in {spare}. Use it there.")
         if out.is_dir():
             out.rename(replaced)
         result.replace(out)

@@ -24,8 +24,14 @@ def _with_data(options: Options) -> Options:
     reading = {field or name: options.pop(name) for name, field in _DATA_OPTIONS.items() if name in options}
     if reading and "data" not in options:
         raise TaperedError("--text-column, --data-config, --data-split and --max-tokens describe --data. Give it too.")
-    named = [name for name in ("data", "eval_data", "ood_data") if name in options]
-    return options | {name: Data(options[name], **reading) for name in named}
+    splits = {
+        "data": None,
+        "eval_data": options.pop("eval_split", "validation"),
+        "ood_data": options.pop("ood_split", None),
+    }
+    for name in splits.keys() & options.keys():
+        options[name] = Data(options[name], **reading | ({"split": splits[name]} if splits[name] else {}))
+    return options
 
 
 def _printing(function: Callable[..., Any]) -> Callable[[Options, str], None]:

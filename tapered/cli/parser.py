@@ -43,7 +43,7 @@ def _depth_or_all(text: str) -> int | str:
 
 def _add_shape(parser: Parser, default: str = "cosine") -> None:
     add = parser.add_argument_group("shape").add_argument
-    add("--schedule", help=f"cosine, linear, sigmoid, exponential, uniform or measured (default: {default})")
+    add("--schedule", help=f"cosine, linear, sigmoid, exponential, uniform, measured or keep (default: {default})")
     add("--start", type=_number, help="the first layer's relative width (default: 1.5)")
     add("--end", type=_number, help="the last layer's relative width (default: 0.5)")
     add("--budget", type=_number, help="the sum of the widths, as a multiple of the source's (default: 1)")
@@ -68,7 +68,7 @@ def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str 
 def _add_compute(parser: Parser, dtype: str = "float32") -> None:
     add = parser.add_argument_group("compute").add_argument
     add("--device", help="such as cpu or cuda (default: a GPU if there is one)")
-    add("--dtype", help=f"of the arithmetic: float32, bfloat16 or float16 (default: {dtype})")
+    add("--dtype", help=f"of the arithmetic, such as float32 or bfloat16 (default: {dtype})")
 
 
 def _command(commands: Any, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
@@ -117,8 +117,10 @@ def _add_train(commands: Any) -> None:
     add("--lora", action="store_true", help="train LoRA adapters and DWA, and save them merged and apart")
     add("--lora-rank", type=_whole, metavar="R", help="(default: 16)")
     add("--resume", action="store_true", help="go on from the last checkpoint in OUT")
-    _add_shape(parser, "MODEL's own widths")
-    _add_data(parser, "text to train on")("--eval-data", action="append", help="text to score during and after it")
+    _add_shape(parser, "keep")
+    add = _add_data(parser, "text to train on")
+    add("--eval-data", action="append", help="held-out text to score during and after it")
+    add("--eval-split", metavar="NAME", help="the split of a Hub data set given as --eval-data (default: validation)")
     _add_compute(parser, "bfloat16 on a GPU, float32 on a CPU")
 
 
@@ -147,7 +149,7 @@ def _add_generate(commands: Any) -> None:
 def _add_export(commands: Any) -> None:
     out = "the folder to write, or for gguf the file"
     parser = _command(commands, "export", "write a checkpoint for runtimes that know nothing of tapered", out)
-    parser.add_argument("--format", choices=("transformers", "gguf"), help="(default: transformers)")
+    parser.add_argument("--format", choices=("transformers", "gguf"), help="(default: gguf if OUT ends in .gguf)")
     parser.add_argument("--depth", type=_whole, metavar="K", help="keep K layers (default: the model's own depth)")
 
 
@@ -159,6 +161,7 @@ def _add_analyze(commands: Any) -> None:
     parser.add_argument("--seed", type=_whole, help="(default: 0)")
     add = _add_data(parser, "running text, or rows with prompt and answer columns", seq_len="32 of running text")
     add("--ood-data", action="append", help="the same, from another distribution")
+    add("--ood-split", metavar="NAME", help="the split of a Hub data set given as --ood-data (default: --data-split)")
     add("--samples", type=_whole, metavar="N", help="examples of each (default: 100)")
     _add_compute(parser)
 

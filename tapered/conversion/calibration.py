@@ -25,10 +25,15 @@ class _Tick(StoppingCriteria):
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
-def write_text(model: Any, samples: int, length: int, held_out: int, total_tokens: int, compute: Compute) -> Split:
-    """Sample rows from the model's own distribution: `samples` or enough for `total_tokens`, and `held_out` more."""
+def as_split(rows: torch.Tensor, samples: int, held_out: int) -> Split:
+    """The first `samples` rows calibrate, and the last are held out."""
+    starts = np.arange(len(rows)) * rows.shape[1]
+    return Split(Tokens(rows.flatten().numpy()), rows.shape[1], starts[:samples], starts[-held_out:])
+
+
+def write_rows(model: Any, rows: int, length: int, compute: Compute) -> torch.Tensor:
+    """`(rows, length)` tokens, sampled from the model's own distribution."""
     config, device = model.config, compute.device
-    rows = max(samples, -(-total_tokens // length)) + held_out
     heads = getattr(config, "num_attention_heads", 1)
     cached_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     row_bytes = 8 * length * config.num_hidden_layers * config.hidden_size * cached_share
@@ -57,8 +62,7 @@ def write_text(model: Any, samples: int, length: int, held_out: int, total_token
                 )
             )
     model.generation_config = own_settings
-    starts = np.arange(rows) * length
-    return Split(Tokens(torch.cat(texts).flatten().numpy()), length, starts[:samples], starts[-held_out:])
+    return torch.cat(texts).cpu()
 
 
 def _to(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:

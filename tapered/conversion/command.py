@@ -76,7 +76,7 @@ def convert_checkpoint(
     conversion = Conversion(config, settings, tokenizer, folder)
     source, origin = load_model(name), Origin.of(name)
 
-    with staged(folder) as result:
+    with staged(folder, overwrite) as result:
         model, report = conversion.run(source, result.parent)
         model.save_pretrained(result, max_shard_size=SHARD_SIZE)
         if tokenizer is not None:

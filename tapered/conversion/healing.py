@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainingArguments
 
 from ..data import Split
 from ..devices import Compute
+from ..training.arguments import training_arguments
 from ..training.packing import PackedWindows
 from ..training.resuming import last_whole_checkpoint
 from ..training.trainers import TaperedTrainer, TelescopicTrainerMixin
 
 _RELATIVE_RATE = 1.5e-3  # the learning rate, as a share of the typical MLP weight: models differ tenfold in that
 _STEP_TOKENS = 1024
-_SAVES = 10
+_SAVES, _LEAST_SAVE_STEPS = 10, 5
 
 
 class _Distiller(TaperedTrainer):
@@ -51,28 +51,23 @@ def heal(
         if module is not None:
             module.requires_grad_(True)
     for module in student.modules():  # the teacher runs with no dropout, so the student must too
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
+                setattr(module, name, 0.0)
 
     batch = max(1, _STEP_TOKENS // text.length)
     steps = math.ceil(tokens / (batch * text.length))
-    arguments = TrainingArguments(
-        output_dir=str(folder),
-        max_steps=steps,
-        per_device_train_batch_size=batch,
-        learning_rate=_RELATIVE_RATE * _typical_weight(teacher),
-        warmup_steps=0.05,
-        adam_beta2=0.95,
-        bf16=compute.dtype == torch.bfloat16,
-        use_cpu=compute.device.type == "cpu",
-        dataloader_pin_memory=False,
-        save_steps=min(500, math.ceil(steps / _SAVES)),
-        save_total_limit=1,
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=False,
-        seed=seed,
-    )
+    settings = {
+        "max_steps": steps,
+        "per_device_train_batch_size": batch,
+        "learning_rate": _RELATIVE_RATE * _typical_weight(teacher),
+        "adam_beta2": 0.95,
+        "save_steps": min(500, max(_LEAST_SAVE_STEPS, math.ceil(steps / _SAVES))),
+        "save_total_limit": 1,
+        "logging_strategy": "no",
+        "seed": seed,
+    }
+    arguments = training_arguments(folder, str(compute.device), str(compute.dtype), settings)
     sampler, student.config.depth_sampler = student.config.depth_sampler, teacher.config.depth_sampler
     dataset = PackedWindows(text.tokens, text.training_starts(), text.length)
     trainer = _TelescopicDistiller(model=student, args=arguments, train_dataset=dataset)

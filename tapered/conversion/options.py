@@ -64,4 +64,5 @@ class Options:
         schedule = "uniform" if self.is_measured else self.schedule
         target = taper(config, schedule, budget=self.budget, dwa=self.dwa, depth_sampler=self.depth_sampler, **shape)
         target.exit_lens = target.exit_lens or self.exit_lens
+        target.depth_sampler_unused |= target.depth_sampler not in (None, config.depth_sampler)
         return target

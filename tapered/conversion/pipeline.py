@@ -1,8 +1,9 @@
 """The stages of a conversion, in order: measure, resize, heal, fit the exits."""
 
 import copy
+import functools
 import hashlib
-import json
+import math
 import tempfile
 import time
 import warnings
@@ -11,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
-from ..checkpoint.loading import changes_dwa, load_model, own_weights, rebuild
+from ..checkpoint.loading import changes_dwa, fingerprint, load_model, own_weights, rebuild
 from ..checkpoint.output import KEEP
 from ..data import Split, tokenize
 from ..devices import Compute
 from ..errors import TaperedError
 from ..inference.losses import exit_losses
 from ..progress import progress
-from .calibration import write_text
+from ..training.arguments import check_trainer_device
+from .calibration import as_split, write_rows
 from .healing import heal
 from .lens_fitting import fit_lens
 from .measuring import allocate, cost_curves
@@ -40,13 +43,16 @@ class Conversion:
     def __init__(self, source_config: Any, options: Options, tokenizer: Any, out: Path | None = None) -> None:
         self.options, self.target = options, options.target(source_config)
         self.compute = Compute.pick(options.device, options.dtype)
-        check_resources(source_config, self.target, options, self.compute.device, out)
+        if options.heal_tokens:
+            check_trainer_device(self.compute.device)
         self.samples, self.length = options.window_shape(source_config)
         self.held_out = max(1, _HELD_OUT_TOKENS // self.length)
         self._text: Split | None = None
         if options.data is not None:
             tokens = tokenize(options.data, tokenizer, source_config.vocab_size)
             self._text = tokens.split(self.samples, self.length, self.held_out)
+        windows = self.samples if self._text is None else len(self._text.calibration_starts)
+        check_resources(source_config, self.target, options, windows * self.length, self.compute.device, out)
 
     def run(self, source: Any, work: Path | None = None) -> tuple[Any, Report]:
         """The result shares unchanged weights with `source`. With a `work` folder, the changed ones are on disk."""
@@ -54,7 +60,7 @@ class Conversion:
         self.source, self.work = source, work
         changes_dwa(source, self.target)  # refuses now what the last step would
         with torch.random.fork_rng(devices=[self.compute.device] if self.compute.device.type == "cuda" else []):
-            model = self._resize_or_resume() if options.heal_tokens else self._resize()
+            model = self._resize_or_resume()
             report = Report(Plan.between(source.config, self.target), own_text=options.data is None)
             if self._text is not None or options.heal_tokens:
                 report.held_out_tokens = self.text.held_out[:, 1:].numel()
@@ -66,7 +72,7 @@ class Conversion:
                 model = healed if report.healing_kept else model
             if options.exit_lens:
                 model = self._add_lens(model, report)
-        report.untrained_sampler = self.target.depth_sampler not in (None, source.config.depth_sampler)
+        report.untrained_sampler = self.target.depth_sampler is not None and self.target.depth_sampler_unused
         report.seconds = time.monotonic() - started
         return model, report
 
@@ -74,11 +80,21 @@ class Conversion:
     def text(self) -> Split:
         """The data, or else text that the source writes when it is first needed."""
         if self._text is None:
-            torch.manual_seed(self.options.seed)
             held_out = min(self.held_out // 2 + 1, self.samples)
-            tokens = self.options.heal_tokens
-            self._text = write_text(self.source, self.samples, self.length, held_out, tokens, self.compute)
+            count = max(self.samples, math.ceil(self.options.heal_tokens / self.length)) + held_out
+            self._text = as_split(self._written_rows(count), self.samples, held_out)
         return self._text
+
+    def _written_rows(self, count: int) -> torch.Tensor:
+        saved = self._resume_folder and self._resume_folder / "text.safetensors"
+        if saved and saved.exists():
+            return load_file(saved)["rows"].clone()
+        torch.manual_seed(self.options.seed)
+        rows = write_rows(self.source, count, self.length, self.compute)
+        if saved:
+            saved.parent.mkdir(parents=True, exist_ok=True)
+            save_file({"rows": rows}, saved)
+        return rows
 
     def _calibration(self) -> torch.Tensor:
         """The windows for a stage. Each stage starts from the seed, whether or not those before it were resumed."""
@@ -109,19 +125,18 @@ class Conversion:
         grow_layers(source, target.widths, store)
         return rebuild(source, target, store.tensors)
 
+    @functools.cached_property
     def _resume_folder(self) -> Path | None:
-        """Named after all that decides the result, so that only the same job resumes from it."""
-        if self.work is None:
+        """For healing. It is named after all that decides the result, so that only the same job resumes from it."""
+        if self.work is None or not self.options.heal_tokens:
             return None
-        job = hashlib.sha256(repr(replace(self.options, data=None)).encode())
-        job.update(json.dumps([self.source.name_or_path, len(self.text.tokens)]).encode())
-        job.update(self.text.calibration.numpy().tobytes())
-        for weight in self.source.parameters():
-            job.update(weight.detach().flatten()[:64].float().numpy().tobytes())
+        job = hashlib.sha256(f"{replace(self.options, data=None)} {fingerprint(self.source)}".encode())
+        if self.options.data is not None:
+            job.update(self.text.tokens.ids.data)
         return self.work / KEEP / job.hexdigest()[:16]
 
     def _resize_or_resume(self) -> Any:
-        if (folder := self._resume_folder()) is None:
+        if (folder := self._resume_folder) is None:
             return self._resize()
         if not (folder / "converted").exists():
             self._resize().save_pretrained(folder / "saving")
@@ -135,7 +150,7 @@ class Conversion:
         options = self.options
         share = 0.0 if options.data is None else _TEXT_SHARE  # written text knows nothing that the teacher does not
         with tempfile.TemporaryDirectory() as scratch:
-            folder = self._resume_folder() or Path(scratch)
+            folder = self._resume_folder or Path(scratch)
             heal(student, teacher, self.text, options.heal_tokens, share, self.compute, folder, options.seed)
         trained = {name: p.detach().to("cpu", model.dtype) for name, p in student.named_parameters() if p.requires_grad}
         return rebuild(model, model.config, trained)

@@ -43,10 +43,10 @@ class Plan:
 
     def __str__(self) -> str:
         scale = _BAR_COLUMNS / max(*self.widths, *self.source_widths)
-        lines = [f"{'layer':>5} {'source':>7} {'width':>7}  # kept   + added   . removed"]
-        for index, (old, new) in enumerate(zip(self.source_widths, self.widths, strict=True)):
+        lines = [f"{'depth':>5} {'source':>7} {'width':>7}  # kept   + added   . removed"]
+        for depth, (old, new) in enumerate(zip(self.source_widths, self.widths, strict=True), 1):
             kept, longest = max(1, round(min(old, new) * scale)), round(max(old, new) * scale)
-            lines.append(f"{index:>5} {old:>7} {new:>7}  {'#' * kept}{('+' if new > old else '.') * (longest - kept)}")
+            lines.append(f"{depth:>5} {old:>7} {new:>7}  {'#' * kept}{('+' if new > old else '.') * (longest - kept)}")
         return "\n".join([*lines, self.summary()])
 
 

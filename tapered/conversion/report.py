@@ -45,6 +45,10 @@ class Report:
             lines.append("No layer shrank, so the conversion is lossless.")
         if self.healing_kept is False:
             lines.append("Healing did not help on the held-out text, so its weights were discarded.")
+        if self.healing_kept and not self.own_text:
+            lines.append(
+                "Healing also adapted the model to this data. On other text, expect a wider gap to the source."
+            )
         if self.losses and (added := self.final_loss - self.losses["source"]) > _NOTICEABLE_NATS:
             heal = "heal it with --heal-tokens 200000" if self.healing_kept is None else "heal it on more tokens"
             lines.append(

@@ -12,11 +12,12 @@ from ..inference.cost import count_parameters, empty_model
 from .options import Options
 
 
-def check_resources(source: Any, target: Any, options: Options, device: torch.device, out: Path | None) -> None:
+def check_resources(
+    source: Any, target: Any, options: Options, tokens: int, device: torch.device, out: Path | None
+) -> None:
     """The estimates are lower bounds, so that nothing which would have fitted is refused."""
     model, itemsize = empty_model(target), (source.dtype or torch.float32).itemsize
     parameters = count_parameters(model)
-    samples, length = options.window_shape(source)
 
     widest = max(map(count_parameters, model.base_model.decoder_layers))
     require_memory("The result's widest layer", 8 * widest, CPU, "Lower the widths or the budget.")
@@ -25,14 +26,14 @@ def check_resources(source: Any, target: Any, options: Options, device: torch.de
         require_memory("The result", itemsize * parameters, CPU, fix)
     else:
         free = shutil.disk_usage(existing_parent(out)).free
-        require_room(
-            "The result cannot fit on the disk", itemsize * parameters, free, "Lower the widths, or free some."
-        )
+        # Healing keeps the converted model, and for a moment two checkpoints of float32 weights and Adam moments.
+        needed = parameters * (2 * itemsize + 16 if options.heal_tokens else itemsize)
+        require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")
     cut = [old for old, new in zip(source.widths, target.widths, strict=True) if new < old]
     if cut:
         require_memory("Fitting one layer", 12 * max(cut) ** 2, device, "Use a device with more memory.")
-    if (cut or options.exit_lens) and options.data is None:  # real data may hold fewer windows than were asked for
-        require_memory("The calibration text", 8 * samples * length * source.hidden_size, CPU, "Lower --samples.")
+    if cut or options.exit_lens:
+        require_memory("The calibration text", 8 * tokens * source.hidden_size, CPU, "Lower --samples.")
     if options.heal_tokens:
         # In float32: the student, its gradients and two Adam moments, and the teacher.
         require_memory("Healing", 20 * parameters, device, "Drop --heal-tokens, and train the result with --lora.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -94,14 +95,20 @@ def _is_text_file(source: Any) -> bool:
     return isinstance(source, Path) and files.file_format(source) in ("text", None)
 
 
+def _is_data_file(path: Path) -> bool:
+    return path.is_file() and files.file_format(path) is not None
+
+
 def _expand(source: Any) -> list[Any]:
     """Local files as paths. A string that remains is a Hub name."""
     if not _is_name(source):
         return [source]
     path = Path(source)
     if os.path.isdir(source):
-        found = sorted(file for file in path.iterdir() if file.is_file() and files.file_format(file))
-        found = [file for file in found if not file.name.startswith(".") and file.name != "README.md"]
+        visible = [entry for entry in sorted(path.iterdir()) if entry.name[0] != "." and entry.name != "README.md"]
+        found = [entry for entry in visible if _is_data_file(entry)]
+        if found and (skipped := [entry.name for entry in visible if not _is_data_file(entry)]):
+            warnings.warn(f"{len(skipped)} entries of {path} are not read, such as {skipped[0]}.", stacklevel=1)
         if not found:
             raise TaperedError(f"The folder {path} has no text, JSON, CSV or Parquet file. Give one that has.")
         return found

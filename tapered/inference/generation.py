@@ -1,6 +1,7 @@
 """`tapered generate`."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -62,12 +63,14 @@ def generate(
     if temperature == 0:
         settings["do_sample"] = False
     elif temperature is not None:
-        settings |= {"do_sample": True, "temperature": check_positive("temperature", temperature)}
+        settings |= {"do_sample": True, "temperature": check_positive("temperature, unless it is 0,", temperature)}
     ids = _prompt_ids(tokenizer, prompt, raw)
     room = config.max_position_embeddings - len(ids)
     if room < 1:
         raise TaperedError(f"The prompt has {len(ids)} tokens, which fills the model's positions. Shorten it.")
     settings["max_new_tokens"] = min(check_count("max_new_tokens", max_new_tokens), room)
+    if room < max_new_tokens:
+        warnings.warn(f"The model's positions leave room for only {room} new tokens.", stacklevel=2)
     torch.manual_seed(check_count("seed", seed, low=0, high=2**32 - 1))
 
     place = pick_device(device)

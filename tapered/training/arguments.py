@@ -45,14 +45,21 @@ def training_arguments(out: Path, device: str | None, dtype: str | None, given: 
         raise TaperedError("That is no training at all. Give max_steps or num_train_epochs above 0.")
 
     place = pick_device("cpu" if given.get("use_cpu") else device)
-    if place.index:
-        raise TaperedError(f"Trainer starts from the first GPU. Set CUDA_VISIBLE_DEVICES={place.index} instead.")
+    check_trainer_device(place)
     on_cpu = place.type == "cpu"
     precision = pick_dtype(dtype, torch.bfloat16 if not on_cpu and has_fast_bfloat16(place) else torch.float32)
     settings = {"use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu}
     if not given.keys() & {"bf16", "fp16"}:
         settings |= {"bf16": precision == torch.bfloat16, "fp16": precision == torch.float16}
     try:
-        return TrainingArguments(**_DEFAULTS | settings | given | {"output_dir": str(out)})
+        arguments = TrainingArguments(**_DEFAULTS | settings | given | {"output_dir": str(out)})
     except (ValueError, TypeError) as error:
         raise TaperedError(f"Trainer refuses these arguments: {first_line(error)} Correct them.") from error
+    # Each process uses one GPU. DataParallel would multiply the batch, and its threads would race to draw depths.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
+def check_trainer_device(place: torch.device) -> None:
+    if place.index:
+        raise TaperedError(f"Trainer starts from the first GPU. Set CUDA_VISIBLE_DEVICES={place.index} instead.")

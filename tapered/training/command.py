@@ -3,14 +3,25 @@
 import copy
 import hashlib
 import math
+import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, set_seed
 
 from ..checkpoint.card import Origin, describe_call, write_card
-from ..checkpoint.loading import Name, find_tokenizer, load_model, load_tokenizer, own_weights, read_config, rebuild
+from ..checkpoint.loading import (
+    Name,
+    find_tokenizer,
+    fingerprint,
+    load_model,
+    load_tokenizer,
+    own_weights,
+    read_config,
+    rebuild,
+)
 from ..checkpoint.output import SHARD_SIZE
 from ..data import DataLike, local_paths, tokenize, window_length
 from ..devices import require_memory
@@ -23,7 +34,7 @@ from .packing import PackedWindows
 from .report import TrainingReport
 from .resuming import RunFolder
 from .scratch import adopt_special_tokens, pop_recipe, train_tokenizer
-from .trainers import TaperedTrainer
+from .trainers import TaperedTrainer, TokenizerSaver
 
 
 def train(
@@ -44,7 +55,10 @@ def train(
     source_config = read_config(name)
     settings, trainer_options = Options.split(pop_recipe(source_config) | options)
     config = settings.target(source_config)
-    folder = RunFolder(out, [name, *local_paths(data), *local_paths(settings.eval_data)], resume, overwrite)
+    if os.path.isfile(name) and not settings.from_scratch:
+        raise TaperedError(f"{name} is a config or a recipe, with no weights. Pass --from-scratch.")
+    inputs = [name, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
+    folder = RunFolder(out, inputs, resume, overwrite)
     if settings.eval_data is None and trainer_options.get("eval_strategy", "no") != "no":
         raise TaperedError("eval_strategy needs text to score. Give --eval-data.")
     arguments = training_arguments(folder.path, settings.device, settings.dtype, trainer_options)
@@ -60,17 +74,20 @@ def train(
         for text in (data, settings.eval_data)
     )
     assert windows is not None
-    job = _describe_job(config, settings, windows, arguments)
-    folder.check_same_job(job)
+    if held_out is not None and np.array_equal(held_out.tokens.ids, windows.tokens.ids):
+        raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
 
     set_seed(arguments.seed)
     model = _starting_model(name, config, settings)
+    job = _describe_job(model, settings, windows, arguments)
+    folder.check_same_job(job)
     origin = Origin() if settings.from_scratch else Origin.of(name)
     model = add_adapters(model, settings.lora_rank) if settings.lora else model
     arguments.distributed_state.wait_for_everyone()  # every process has checked the folder before one writes to it
     if arguments.should_save:
         folder.begin(job)
     trainer = TaperedTrainer(model=model, args=arguments, train_dataset=windows, eval_dataset=held_out)
+    trainer.add_callback(TokenizerSaver(tokenizer))
     report = _run(trainer, folder, config.depth_sampler is not None)
     if not arguments.should_save:
         return None
@@ -95,9 +112,12 @@ def _tokenizer(name: Name, data: DataLike, config: Any, settings: Options) -> An
     return tokenizer
 
 
-def _describe_job(config: Any, settings: Options, windows: PackedWindows, arguments: Any) -> dict[str, Any]:
+def _describe_job(model: Any, settings: Options, windows: PackedWindows, arguments: Any) -> dict[str, Any]:
     """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
+    config = model.config
     return {
+        "source": settings.from_scratch or fingerprint(model),
+        "optimiser": [arguments.optim, arguments.learning_rate, arguments.lr_scheduler_type, arguments.weight_decay],
         "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
         "LoRA setting": settings.lora and settings.lora_rank,
         "data": hashlib.sha256(windows.tokens.ids.data).hexdigest(),

@@ -8,7 +8,7 @@ from typing import Any
 from ..checkpoint.loading import Name
 from ..data import DataLike
 from ..errors import TaperedError
-from ..tapering import as_tapered_config, taper
+from ..tapering import taper
 
 _SHAPE = ("schedule", "start", "end", "budget", "reverse", "widths")
 
@@ -58,9 +58,10 @@ class Options:
         shape = {name: value for name in _SHAPE if (value := getattr(self, name)) is not None}
         if self.from_scratch and self.lora:
             raise TaperedError("LoRA adapts trained weights, and --from-scratch has none. Give one of the two.")
-        if shape and not self.from_scratch:
+        if shape not in ({}, {"schedule": "keep"}) and not self.from_scratch:
             raise TaperedError("Fine-tuning keeps the widths. Run `tapered convert` first, or pass --from-scratch.")
         if self.tokenizer is not None and not self.from_scratch:
             raise TaperedError("A trained model needs its own tokenizer. Drop --tokenizer, or pass --from-scratch.")
-        shape = shape or {"widths": as_tapered_config(config).widths}
-        return taper(config, dwa=self.dwa, depth_sampler=self.depth_sampler, **shape)
+        target = taper(config, dwa=self.dwa, depth_sampler=self.depth_sampler, **shape or {"schedule": "keep"})
+        target.depth_sampler_unused = False
+        return target

@@ -36,13 +36,13 @@ class RunFolder:
         self.path = check_output(out, inputs, overwrite or is_run)
         self.staging, self._job_file = self.path / ".partial", self.path / ".job.json"
         self.checkpoint = last_whole_checkpoint(self.path) if resume else None
-        self._overwrite = overwrite
+        self._earlier = json.loads(self._job_file.read_text()) if is_run and resume else None
+        self._overwrite = self._earlier["overwrite"] if self._earlier else overwrite
 
     def check_same_job(self, job: dict[str, Any]) -> None:
-        earlier = json.loads(self._job_file.read_text()) if self.checkpoint else job
-        if changed := [name for name, value in job.items() if earlier.get(name) != value]:
+        if changed := [name for name, value in job.items() if (self._earlier or job).get(name) != value]:
             raise TaperedError(
-                f"The run in {self.path} had another {' and '.join(changed)}. "
+                f"The run in {self.path} differs in its {' and '.join(changed)}. "
                 "Resume with the same command, or start again with --overwrite."
             )
 
@@ -51,7 +51,7 @@ class RunFolder:
         if self.checkpoint is None:
             for stale in self.path.glob("checkpoint-*"):
                 _remove(stale)
-            self._job_file.write_text(json.dumps(job))
+            self._job_file.write_text(json.dumps(job | {"overwrite": self._overwrite}))
         _remove(self.staging)
 
     def finish(self, result: Path) -> None:
@@ -60,6 +60,7 @@ class RunFolder:
         stale = self.path.glob("[!.]*" if self._overwrite else "model*.safetensors*")
         for entry in [entry for entry in stale if not entry.match("checkpoint-*") and entry.name != "runs"]:
             _remove(entry)
+        self._job_file.write_text(json.dumps(json.loads(self._job_file.read_text()) | {"overwrite": False}))
         for entry in sorted(result.iterdir(), key=lambda entry: entry.name == "config.json"):
             _remove(self.path / entry.name)
             entry.rename(self.path / entry.name)

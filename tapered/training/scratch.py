@@ -1,5 +1,6 @@
 """What training from scratch starts from: a recipe, and a vocabulary."""
 
+import warnings
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -30,6 +31,10 @@ def train_tokenizer(data: DataLike, vocab_size: int) -> Any:
         vocab_size=vocab_size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator((text for document in Data.of(data).documents(None) for text in document), trainer)
+    if (found := backend.get_vocab_size()) < vocab_size:
+        warnings.warn(
+            f"The text gives only {found} of {vocab_size} tokens. Use more, or lower vocab_size.", stacklevel=1
+        )
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
+from ..checkpoint.loading import quiet
 from ..telescopic import draw_depth
 
 
@@ -17,8 +19,28 @@ class TaperedTrainer(Trainer):
         with contextlib.redirect_stdout(sys.stderr):
             super().log(*args, **kwargs)
 
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        with quiet():  # a bar inside the run's own, and PEFT's remark on reading a stock base's config
+            super()._save(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        # Resumed from its last step, Trainer would take one more before it saw that the run is over.
+        is_over = self.state.global_step >= self.state.max_steps
+        return ([], None) if is_over else super().get_batch_samples(*args, **kwargs)
+
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return [name for name in super().get_decay_parameter_names(model) if not name.endswith(".offsets")]
+
+
+class TokenizerSaver(TrainerCallback):
+    """Makes each checkpoint usable alone. Given the tokenizer itself, Trainer would change the config's token ids."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save:
+            self.tokenizer.save_pretrained(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
 
 class TelescopicTrainerMixin:
@@ -37,6 +59,7 @@ class TelescopicTrainerMixin:
         if not model.training or config.depth_sampler is None:
             return own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
         depth = draw_depth(config.depth_sampler, config.exit_depth or config.num_hidden_layers)
+        config.depth_sampler_unused = False
         inputs = {**inputs, "loss_watch": False}
         exit_loss = own_loss(model, inputs | {"exit_depth": depth}, **kwargs)
         full = own_loss(model, inputs, return_outputs=return_outputs, **kwargs)

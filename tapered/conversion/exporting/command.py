@@ -16,17 +16,21 @@ def export(
     name: Name,
     out: Name,
     *,
-    format: str = "transformers",
+    format: str | None = None,
     depth: int | None = None,
     overwrite: bool = False,
     command: str | None = None,
 ) -> str:
-    """Write one exit of a checkpoint as a stock folder or a GGUF file. Returns an account of what changed."""
+    """Write one exit of a checkpoint as a stock folder or a GGUF file. Returns an account of what changed.
+
+    With no `format`, a name that ends in .gguf gets GGUF.
+    """
+    format = format or ("gguf" if Path(out).suffix.lower() == ".gguf" else "transformers")
     if format not in ("transformers", "gguf"):
         raise TaperedError(f"format is {format!r}. Use transformers or gguf.")
     is_gguf = format == "gguf"
-    path = check_output(out, [name], overwrite, is_file=is_gguf)
     config = as_tapered_config(read_config(name))
+    path = check_output(out, [name], overwrite, is_file=is_gguf)
     depth = chosen_depth(config, depth)
     if is_gguf:
         architecture_for(config)
@@ -35,7 +39,7 @@ def export(
     model, notes = cut(source, depth)
     source.warn_if_untrained(depth)
 
-    with staged(path) as result:
+    with staged(path, overwrite) as result:
         if is_gguf:
             notes.append(write_gguf(model, tokenizer, origin.metadata, result))
         else:
