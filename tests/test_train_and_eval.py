@@ -161,7 +161,7 @@ def test_generate_streams_the_models_own_text(source):
     model, tokenizer = tapered.convert(source, "uniform"), tiny.tokenizer()
     for options, prompt in ((["--raw"], "The cat"), ([], "<user> The cat\n<assistant>")):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
-        expected = tokenizer.decode(model.generate(ids, exit_depth=4, max_new_tokens=9)[0, ids.shape[1] :])
-        for draft in ([], ["--draft-depth", 2]):
-            result = cli.attempt("generate", source, "The cat", "--depth", 4, "--max-new-tokens", 9, *options, *draft)
+        for depth, how in ((2, ["--depth", 2]), (6, ["--draft-depth", 2])):
+            expected = tokenizer.decode(model.generate(ids, exit_depth=depth, max_new_tokens=9)[0, ids.shape[1] :])
+            result = cli.attempt("generate", source, "The cat", "--max-new-tokens", 9, *options, *how)
             assert result.out == f"{expected}\n" and "tokens a second" in result.err

@@ -51,7 +51,7 @@ def generate(
 ) -> Generation:
     """Continue `prompt`, or answer it if the tokenizer has a chat template and `raw` is off.
 
-    With `draft_depth`, that exit drafts and `depth` verifies. `on_text` gets each piece of text as it is ready.
+    With `draft_depth`, that exit drafts and full depth verifies. `on_text` gets each piece of text as it is ready.
     """
     config, tokenizer = read_config(name), load_tokenizer(name)
     depth = chosen_depth(config, depth)
@@ -59,6 +59,8 @@ def generate(
     if draft_depth is not None:
         if config.model_type.endswith(("jamba", "rwkv")):
             raise TaperedError("transformers cannot roll this model's state back after a draft. Drop --draft-depth.")
+        if depth < config.num_hidden_layers:
+            raise TaperedError(f"Drafts are verified at full depth. Give --depth {config.num_hidden_layers}, or none.")
         settings["assistant_early_exit"] = check_count("draft_depth", draft_depth, high=depth - 1)
     if temperature == 0:
         settings["do_sample"] = False
