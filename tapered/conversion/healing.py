@@ -14,7 +14,10 @@ from ..training.packing import PackedWindows
 from ..training.resuming import last_whole_checkpoint
 from ..training.trainers import TaperedTrainer, TelescopicTrainerMixin
 
-_RELATIVE_RATE = 1.5e-3  # the learning rate, as a share of the typical MLP weight: models differ tenfold in that
+# Learning rates are shares of the typical MLP weight, since models differ tenfold in that. What was not cut starts at
+# its best, and a rate that suits the cut MLPs would only shake it.
+_RELATIVE_RATE = 3e-3
+_UNCUT_SHARE = 0.15
 _STEP_TOKENS = 1024
 _SAVES, _LEAST_SAVE_STEPS = 10, 5
 
@@ -60,8 +63,7 @@ def heal(
     settings = {
         "max_steps": steps,
         "per_device_train_batch_size": batch,
-        "learning_rate": _RELATIVE_RATE * _typical_weight(teacher),
-        "adam_beta2": 0.95,
+        "warmup_steps": 0.1,
         "save_steps": min(500, max(_LEAST_SAVE_STEPS, math.ceil(steps / _SAVES))),
         "save_total_limit": 1,
         "logging_strategy": "no",
@@ -70,10 +72,20 @@ def heal(
     arguments = training_arguments(folder, str(compute.device), str(compute.dtype), settings)
     sampler, student.config.depth_sampler = student.config.depth_sampler, teacher.config.depth_sampler
     dataset = PackedWindows(text.tokens, text.training_starts(), text.length)
-    trainer = _TelescopicDistiller(model=student, args=arguments, train_dataset=dataset)
+    optimizer = _optimizer(student.to(arguments.device), teacher)
+    trainer = _TelescopicDistiller(model=student, args=arguments, train_dataset=dataset, optimizers=(optimizer, None))
     trainer.teacher, trainer.text_share = teacher.to(arguments.device), text_share
     trainer.train(resume_from_checkpoint=last_whole_checkpoint(folder))
     student.config.depth_sampler = sampler
+
+
+def _optimizer(student: Any, teacher: Any) -> torch.optim.Optimizer:
+    shapes, rate = {name: p.shape for name, p in teacher.named_parameters()}, _RELATIVE_RATE * _typical_weight(teacher)
+    groups: list[dict[str, Any]] = [{"params": [], "lr": rate * _UNCUT_SHARE}, {"params": [], "lr": rate}]
+    for name, parameter in student.named_parameters():
+        if parameter.requires_grad:
+            groups[name in shapes and parameter.numel() < shapes[name].numel()]["params"].append(parameter)
+    return torch.optim.Adam([group for group in groups if group["params"]], betas=(0.9, 0.95), fused=True)
 
 
 def _typical_weight(model: Any) -> float:
