@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from tapered import TaperedError, analysis
 from tapered.analysis import Example, predictive_information, profile
+from tapered.analysis.plots import describe_ridge
 from tapered.cli.parser import parse
 
 
@@ -70,6 +71,7 @@ def test_a_planted_ridge_is_found_and_noise_has_none():
     found = profile(states, y)
     assert found.ridge == 3 and found.ridge_interval == (3, 3)
     assert found.shuffled[2] < found.low[2] < found.information[2] < found.high[2]
+    assert f"shuffled targets give {found.shuffled[2]:.2f}" in describe_ridge(asdict(found))
 
 
 @pytest.mark.parametrize("make", [tiny.stock_model, tiny.tapered_model])

@@ -48,7 +48,12 @@ def _heat_map(rows: list[list[float]], first: int, labels: tuple[str, str, str],
 def describe_ridge(profile: dict[str, Any]) -> str:
     if profile["ridge"] is None:
         return "There is no ridge: the profile's peak does not rise above the shuffled baseline."
-    return "The ridge is at depth {} (90% interval: {} to {}).".format(profile["ridge"], *profile["ridge_interval"])
+    ridge, (first, last) = profile["ridge"], profile["ridge_interval"]
+    peak, bias = profile["information"][ridge - 1], profile["shuffled"][ridge - 1]
+    return (
+        f"The ridge is at depth {ridge} (90% interval: {first} to {last}). "
+        f"Of its {peak:.2f} nats, shuffled targets give {bias:.2f}."
+    )
 
 
 def plots(results: dict[str, Any]) -> Iterator[Plot]:
