@@ -60,9 +60,9 @@ def budget_total(source: Sequence[int], budget: float) -> int:
             f"budget is {budget}, which leaves under {WIDTH_MULTIPLE} neurons a layer. "
             f"Give at least {math.ceil(1000 * smallest / sum(source)) / 1000}."
         )
-    if not math.isclose(total, wanted, rel_tol=1e-12):
+    if total != round(wanted):
         warnings.warn(
-            f"The widths sum to {total}, not exactly {wanted:.10g}: each is a multiple of {WIDTH_MULTIPLE}.",
+            f"The widths sum to {total}, not exactly {round(wanted)}: each is a multiple of {WIDTH_MULTIPLE}.",
             stacklevel=2,
         )
     return total

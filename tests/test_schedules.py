@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import GPT2Config, LlamaConfig, MixtralConfig, T5Config
 
 import tapered
-from tapered.schedules import SCHEDULES, schedule_widths
+from tapered.schedules import SCHEDULES, budget_total, schedule_widths
 
 RATIOS = st.floats(0.05, 4)
 
@@ -23,7 +23,7 @@ def test_widths_are_monotonic_multiples_with_the_nearest_sum(schedule, layers, u
     assert all(width >= 16 and width % 16 == 0 for width in widths)
     assert widths == sorted(widths, reverse=start >= end)
     assert abs(sum(widths) - budget * sum(source)) <= 8.001
-    assert bool(caught) != math.isclose(sum(widths), budget * sum(source), rel_tol=1e-12)
+    assert bool(caught) == (sum(widths) != round(budget * sum(source)))
 
 
 @pytest.mark.parametrize(
@@ -86,3 +86,8 @@ def test_bad_options_are_refused(options, message):
 def test_other_families_are_refused(config, message):
     with pytest.raises(tapered.TaperedError, match=message):
         tapered.taper(config)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_budget_that_is_exact_to_the_neuron_does_not_warn():
+    assert budget_total([3072] * 12, 0.832465) == 30688
