@@ -9,6 +9,7 @@ from ..devices import Compute
 
 _ROWS = 256  # logits for this many tokens at a time
 _COVARIANCE_TOKENS = 1024
+_ALWAYS_DRAWN = 2**-14  # a token with this share of the predictions is in every sample of the vocabulary
 
 
 class Head:
@@ -31,6 +32,20 @@ class Head:
         """
         return torch.cat([self.logits(rows).softmax(-1) @ self.weight for rows in normed.split(_ROWS)])
 
+    def usage(self, normed: torch.Tensor) -> torch.Tensor:
+        """Each token's mean probability at these states."""
+        total = torch.zeros(len(self.weight), device=self.weight.device)
+        for rows in normed.split(_ROWS):
+            total += self.logits(rows).float().softmax(-1).sum(0)
+        return total / len(normed)
+
+    def sampled_mean_embedding(self, normed: torch.Tensor, usage: torch.Tensor) -> torch.Tensor:
+        """An estimate of `mean_embedding` from the common tokens and a draw of the rare ones, weighted up to match."""
+        chances = (usage / _ALWAYS_DRAWN).clamp(max=1)
+        drawn = torch.rand(len(chances)).to(chances) < chances
+        rows = self.weight[drawn]
+        return (normed.to(rows) @ rows.T - chances[drawn].log()).softmax(-1).to(rows) @ rows
+
     def divergence(self, normed: torch.Tensor, teacher: torch.Tensor) -> float:
         """The mean KL(teacher || student), in nats."""
         total = 0.0
@@ -42,12 +57,11 @@ class Head:
     def curvature(self, normed: torch.Tensor) -> torch.Tensor:
         """The loss's mean Hessian at these states: the covariance of the head's rows under the predictions."""
         sample = normed[torch.randperm(len(normed))[:_COVARIANCE_TOKENS]]
-        usage = torch.stack([self.logits(rows).float().softmax(-1).sum(0) for rows in sample.split(_ROWS)]).sum(0)
-        means = self.mean_embedding(sample).float()
-        total = -means.T @ means
+        usage, means = self.usage(sample), self.mean_embedding(sample).float()
+        total = -means.T @ means / len(sample)
         for rows, weights in zip(self.weight.split(4096), usage.split(4096), strict=True):
             total += (rows.T * weights) @ rows.float()
-        return total / len(sample)
+        return total
 
 
 def matrix_power(symmetric: torch.Tensor, power: float, floor: float) -> torch.Tensor:

@@ -12,9 +12,9 @@ from .resizing import final_norm_of, run_through
 from .streaming import LayerStream, working_copy
 from .tuning import token_batches, tune
 
-_RATE = 0.5  # over the hidden size, in whitened coordinates
+_RATE = 0.07  # over the hidden size, in whitened coordinates
+_CURVATURE_FLOOR = 2.0  # flat directions belong to rare tokens, and a long step makes those common
 _BATCH_TOKENS = 256
-_EPOCHS = 1
 
 
 def fit_lens(model: Any, windows: torch.Tensor, compute: Compute) -> torch.Tensor:
@@ -39,8 +39,8 @@ class LensTarget:
 
     def __init__(self, head: Head, final: torch.Tensor) -> None:
         self.head, self.final = head, final
-        self.means = head.mean_embedding(final)
-        self.unwhiten_output = matrix_power(head.curvature(final), -0.5, floor=0.1)
+        self.means, self.usage = head.mean_embedding(final), head.usage(final)
+        self.unwhiten_output = matrix_power(head.curvature(final), -0.5, _CURVATURE_FLOOR)
 
     def fit(self, states: torch.Tensor) -> torch.Tensor:
         """The map `(hidden, hidden)` for the exit whose normed states these are."""
@@ -58,9 +58,10 @@ class LensTarget:
 
         def surrogate(rows: torch.Tensor) -> torch.Tensor:
             state = mapped(rows)
-            return (state * (self.head.mean_embedding(state.detach()) - self.means[rows])).sum() / len(rows)
+            means = self.head.sampled_mean_embedding(state.detach(), self.usage)
+            return (state * (means - self.means[rows])).sum() / len(rows)
 
-        batches, held_back = token_batches(len(white), _BATCH_TOKENS, _EPOCHS)
+        batches, held_back = token_batches(len(white), _BATCH_TOKENS)
         rates = {correction: _RATE / len(correction)}
         tune(rates, batches, surrogate, lambda: self.head.divergence(mapped(held_back), self.final[held_back]))
         return (whiten @ (least_squares + correction @ self.unwhiten_output)).T / scale

@@ -36,7 +36,7 @@ def tune(
             parameter.copy_(value)
 
 
-def token_batches(tokens: int, size: int, epochs: int = 1) -> tuple[list[torch.Tensor], slice]:
+def token_batches(tokens: int, size: int) -> tuple[list[torch.Tensor], slice]:
     """Shuffled batches of token indices, and the last tokens, which no batch holds."""
     fitted = tokens - max(1, min(tokens // 8, 1024))
-    return [batch for _ in range(epochs) for batch in torch.randperm(fitted).split(size)], slice(fitted, None)
+    return list(torch.randperm(fitted).split(size)), slice(fitted, None)
