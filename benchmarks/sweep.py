@@ -31,9 +31,9 @@ ARMS: dict[str, dict[str, Any]] = {
     "all": {"schedule": "cosine", "dwa": "1x1", "depth_sampler": "uniform"},
 }
 MIXERS = ("rwkv", "jamba", "qwen3_5")
-RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
+RATES = (0.001, 0.002, 0.004, 0.008)
 SEEDS = (0, 1, 2)
-SCORED_WINDOWS = 512
+SCORED_TOKENS = 65536
 
 Job = tuple[str, str, int, dict[str, Any]]  # arm, recipe, seed, options
 
@@ -55,6 +55,9 @@ def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
     arm, recipe, seed, options = job
     path, out, tokens = RECIPES / f"{recipe}.json", args.work / f"{arm}-{seed}", np.load(args.work / "tokens.npz")
     settings, started = pop_recipe(read_config(path)) | options, time.perf_counter()
+    text, length = Tokens(tokens[scored_on]), settings["seq_len"]
+    windows = text.windows(text.spread(SCORED_TOKENS // length, length), length)
+    scored = Tokens(windows.flatten().numpy())
     report = tapered.train(
         path,
         out,
@@ -62,13 +65,12 @@ def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
         from_scratch=True,
         resume=True,
         tokenizer=args.work / "tokenizer",
-        eval_data=Tokens(tokens[scored_on]),
+        eval_data=scored,
         command=f"{shlex.join(['python', '-m', 'benchmarks.sweep', args.train, args.held_out])}  # {arm}, seed {seed}",
         **options | {"seed": seed, "device": args.device, "dtype": "float32", "disable_tqdm": True},
-        **{"save_steps": 0.5, "logging_steps": 0.25, "per_device_eval_batch_size": 256},
+        **{"save_steps": 0.5, "logging_steps": 0.25, "per_device_eval_batch_size": 32},
     )
-    windows = {"samples": SCORED_WINDOWS, "seq_len": settings["seq_len"]}
-    scores = tapered.evaluate(out, Tokens(tokens[scored_on]), depth="all", device=args.device, **windows)
+    scores = tapered.evaluate(out, scored, depth="all", samples=len(windows), seq_len=length, device=args.device)
     return {
         "arm": arm,
         "seed": seed,
