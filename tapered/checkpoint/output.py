@@ -83,4 +83,9 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
 def _clear(work: Path) -> None:
     for entry in work.iterdir():
         if entry.name not in (KEEP, "lock"):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            remove(entry)
+
+
+def remove(entry: Path) -> None:
+    """Delete a file, a folder or a link, if it is there. What a link points to stays."""
+    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink(missing_ok=True)

@@ -49,13 +49,15 @@ def push(folder: Name, repo: str, private: bool = False) -> str:
     api = HfApi()
     try:
         url = api.create_repo(repo, private=private or None, exist_ok=True)
-        if private and _is_public(api, url.repo_id):
+        existing = _remote_files(api, url.repo_id)
+        # `create_repo` leaves an existing repository's visibility as it is.
+        if private and existing and api.model_info(url.repo_id).private is False:
             raise TaperedError(f"{repo} already exists and is public. Make it private, or choose another name")
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             CommitOperationAdd(name, _content(folder / name, url.repo_id)) for name in files
         ]
         # An earlier upload's single weights file would be loaded in preference to these shards.
-        stale = [name for name in _remote_files(api, url.repo_id) if name not in files and _matches(name, _WEIGHTS)]
+        stale = [name for name in existing if name not in files and _matches(name, _WEIGHTS)]
         operations += [CommitOperationDelete(name) for name in stale]
         api.create_commit(url.repo_id, operations, commit_message="Upload tapered checkpoint")
     except Exception as error:
@@ -80,8 +82,3 @@ def _remote_files(api: HfApi, repo: str) -> list[str]:
         if error.response.status_code == 404:  # no commit yet
             return []
         raise
-
-
-def _is_public(api: HfApi, repo: str) -> bool:
-    """`create_repo` leaves an existing repository's visibility as it is."""
-    return bool(_remote_files(api, repo)) and api.model_info(repo).private is False

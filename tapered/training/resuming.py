@@ -1,13 +1,12 @@
 """A run's folder: the checkpoints from which a killed run goes on, and the result that joins them."""
 
 import json
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.loading import Name
-from ..checkpoint.output import check_output
+from ..checkpoint.output import check_output, remove
 from ..errors import TaperedError
 
 
@@ -50,22 +49,18 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if self.checkpoint is None:
             for stale in self.path.glob("checkpoint-*"):
-                _remove(stale)
+                remove(stale)
             self._job_file.write_text(json.dumps(job | {"overwrite": self._overwrite}))
-        _remove(self.staging)
+        remove(self.staging)
 
     def finish(self, result: Path) -> None:
         """Move the result's files in. The config goes first and comes last, so no half of a checkpoint loads."""
-        _remove(self.path / "config.json")
+        remove(self.path / "config.json")
         stale = self.path.glob("[!.]*" if self._overwrite else "model*.safetensors*")
         for entry in [entry for entry in stale if not entry.match("checkpoint-*") and entry.name != "runs"]:
-            _remove(entry)
+            remove(entry)
         self._job_file.write_text(json.dumps(json.loads(self._job_file.read_text()) | {"overwrite": False}))
         for entry in sorted(result.iterdir(), key=lambda entry: entry.name == "config.json"):
-            _remove(self.path / entry.name)
+            remove(self.path / entry.name)
             entry.rename(self.path / entry.name)
-        _remove(self.staging)
-
-
-def _remove(entry: Path) -> None:
-    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink(missing_ok=True)
+        remove(self.staging)
