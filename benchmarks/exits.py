@@ -16,7 +16,7 @@ from tapered.inference.losses import exit_losses
 from .measuring import hardware, interleave, ratio, table
 from .protocol import WINDOWS, add_texts, windows
 
-TIMED_TOKENS, WRITTEN_TOKENS = 12, 32
+TIMED_TOKENS, WRITTEN_TOKENS = 6, 32
 
 
 def write(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> torch.Tensor:
@@ -28,7 +28,7 @@ def loss_against_time(model: Any, text: torch.Tensor, plot: str) -> str:
     depths = range(1, model.config.num_hidden_layers + 1)
     loss = exit_losses(model, text.split(2), depths)
     jobs = {str(k): functools.partial(write, model, text[:1, :1], TIMED_TOKENS, exit_depth=k) for k in depths}
-    times = [1000 * statistics.median(seconds) / TIMED_TOKENS for seconds in interleave(jobs, 3).values()]
+    times = [1000 * statistics.median(seconds) / TIMED_TOKENS for seconds in interleave(jobs, 9).values()]
     axes = new_axes("loss, in nats", "milliseconds for each decoded token")
     axes.plot(times, list(loss.values()), marker="o", markersize=3)
     for depth in (1, *depths[4::5]):

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import platform
+import random
 import statistics
 import threading
 import time
@@ -37,6 +38,13 @@ def interleave(jobs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, lis
 
 def ratio(ours: Sequence[float], other: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, other, strict=True))
+
+
+def ratio_with_error(ours: Sequence[float], other: Sequence[float]) -> str:
+    """The ratio, and its standard error over resampled rounds."""
+    ratios, rng = [a / b for a, b in zip(ours, other, strict=True)], random.Random(0)
+    error = statistics.stdev(statistics.median(rng.choices(ratios, k=len(ratios))) for _ in range(1000))
+    return f"{ratio(ours, other):.3f} ± {error:.3f}"
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, dict[str, float]]:

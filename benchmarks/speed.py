@@ -13,14 +13,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tapered
 from tapered.devices import pick_device, pick_dtype
 
-from .measuring import hardware, in_fresh_process, interleave, ratio, table
+from .measuring import hardware, in_fresh_process, interleave, ratio, ratio_with_error, table
 
-PROMPT_TOKENS, DECODED_TOKENS = 8, 24
+DECODED_TOKENS = 8
 
 
 def build(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def share_weights(model: Any, stock: Any) -> None:
+    """Where in memory a weight lies changes its speed by a few percent, so each arm reads the stock model's."""
+    weights = dict(stock.named_parameters())
+    for name, parameter in model.named_parameters():
+        if name in weights and weights[name].shape == parameter.shape:
+            parameter.data = weights[name].data
 
 
 @torch.no_grad()
@@ -30,7 +38,7 @@ def prefill(model: Any, ids: torch.Tensor) -> None:
 
 def decode(model: Any, ids: torch.Tensor) -> None:
     count = {"max_new_tokens": DECODED_TOKENS, "min_new_tokens": DECODED_TOKENS}
-    prompt = ids[:, :PROMPT_TOKENS]
+    prompt = ids[:, :1]
     model.eval().generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **count)
 
 
@@ -44,16 +52,20 @@ def features(config: Any, device: torch.device, dtype: torch.dtype, tokens: int,
     half = config.num_hidden_layers // 2
     short, early = copy.deepcopy(config), tapered.taper(config, "uniform")
     short.num_hidden_layers = early.exit_depth = half
+    stepped = [256 * max(1, round(width / 256)) for width in tapered.taper(config).widths]
     configs = {
         "stock": config,
         "all features off": tapered.taper(config, "uniform"),
         "cosine widths": tapered.taper(config),
+        "cosine, in steps of 256": tapered.taper(config, widths=stepped),
         "DWA 4x5": tapered.taper(config, "uniform", dwa="4x5"),
         "DWA 1x1": tapered.taper(config, "uniform", dwa="1x1"),
         "short stock": short,
         f"exit at {half}": early,
     }
     models, columns = {name: build(arm, device, dtype) for name, arm in configs.items()}, {}
+    for model in models.values():
+        share_weights(model, models["stock"])
     for task in (prefill, decode, train_step):
         for batch in (1, 8):
             ids = torch.randint(config.vocab_size, (batch, tokens), device=device)
@@ -62,7 +74,7 @@ def features(config: Any, device: torch.device, dtype: torch.dtype, tokens: int,
     rows = [["stock, in ms", *(f"{1000 * statistics.median(times['stock']):.0f}" for times in columns.values())]]
     for name in (name for name in models if "stock" not in name):
         beside = "short stock" if name.startswith("exit") else "stock"
-        rows.append([name, *(f"{ratio(times[name], times[beside]):.3f}" for times in columns.values())])
+        rows.append([name, *(ratio_with_error(times[name], times[beside]) for times in columns.values())])
     return table(["", *columns], rows)
 
 

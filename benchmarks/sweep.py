@@ -31,7 +31,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "all": {"schedule": "cosine", "dwa": "1x1", "depth_sampler": "uniform"},
 }
 MIXERS = ("rwkv", "jamba", "qwen3_5")
-RATES = (0.001, 0.002, 0.004, 0.008)
+RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
 SEEDS = (0, 1, 2)
 SCORED_TOKENS = 65536
 
