@@ -72,6 +72,8 @@ def test_a_planted_ridge_is_found_and_noise_has_none():
     assert found.ridge == 3 and found.ridge_interval == (3, 3)
     assert found.shuffled[2] < found.low[2] < found.information[2] < found.high[2]
     assert f"shuffled targets give {found.shuffled[2]:.2f}" in describe_ridge(asdict(found))
+    assert "the last" not in describe_ridge(asdict(found))
+    assert "depth 3, the last" in describe_ridge(asdict(profile(states[:3], y)))
 
 
 @pytest.mark.parametrize("make", [tiny.stock_model, tiny.tapered_model])

@@ -50,8 +50,9 @@ def describe_ridge(profile: dict[str, Any]) -> str:
         return "There is no ridge: the profile's peak does not rise above the shuffled baseline."
     ridge, (first, last) = profile["ridge"], profile["ridge_interval"]
     peak, bias = profile["information"][ridge - 1], profile["shuffled"][ridge - 1]
+    remark = ", the last, so nothing falls after it" if ridge == len(profile["information"]) else ""
     return (
-        f"The ridge is at depth {ridge} (90% interval: {first} to {last}). "
+        f"The ridge is at depth {ridge}{remark} (90% interval: {first} to {last}). "
         f"Of its {peak:.2f} nats, shuffled targets give {bias:.2f}."
     )
 
@@ -98,13 +99,14 @@ def plots(results: dict[str, Any]) -> Iterator[Plot]:
         )
     slack = lines("nats added", {"without this MLP": results["mlp_slack"]})
     slack.axes[0].set_yscale("symlog", linthresh=0.1)
-    yield "Slack", "The rise in loss when one layer's MLP is removed. The lowest layers are the cheapest to cut.", slack
-    scales = results["residual_scales"]
+    yield "Slack", "The rise in loss when one layer's MLP is removed. The smaller it is, the cheaper the cut.", slack
+    fits = {name: fit for name, fit in both("residual_scales").items() if fit}
+    moves = (f"from {fit['loss_before']:.3f} to {fit['loss_after']:.3f} on the {name}" for name, fit in fits.items())
     yield (
         "Residual scales",
         "A scale under 1 means that the data prefers less of that layer. On held-out examples the fit moved the loss "
-        f"from {scales['loss_before']:.3f} to {scales['loss_after']:.3f}; if it did not fall, the scales are noise.",
-        lines("scale", {name: fit and fit["scales"] for name, fit in both("residual_scales").items()}, ("start", 1)),
+        f"{', and '.join(moves)}. Where it did not fall, the scales are noise.",
+        lines("scale", {name: fit["scales"] for name, fit in fits.items()}, ("start", 1)),
     )
     yield (
         "Novelty",
