@@ -38,6 +38,13 @@ def loss_against_time(model: Any, text: torch.Tensor, plot: str) -> str:
     return table(["depth", "loss", "perplexity", "ms a token"], rows)
 
 
+@torch.no_grad()
+def agreement(model: Any, written: torch.Tensor, depth: int) -> float:
+    """How often an exit picks the token that full depth wrote, which is the chance of a round's first draft."""
+    logits = model(written[:, :-1], exit_depth=depth, logits_to_keep=WRITTEN_TOKENS).logits
+    return (logits.argmax(-1) == written[:, -WRITTEN_TOKENS:]).float().mean().item()
+
+
 def speculation(model: Any, prompts: torch.Tensor, drafts: list[int]) -> str:
     def run(**options: Any) -> torch.Tensor:
         return torch.cat([write(model, prompt[None], WRITTEN_TOKENS, **options) for prompt in prompts])
@@ -51,8 +58,9 @@ def speculation(model: Any, prompts: torch.Tensor, drafts: list[int]) -> str:
             is_same = torch.equal(run(assistant_early_exit=depth), expected)
         # Each full pass gives one token of its own, and the rest were drafted.
         accepted = (len(prompts) * WRITTEN_TOKENS - depths_run.count(layers)) / depths_run.count(depth)
-        rows.append([depth, f"{ratio(times['plain'], times[str(depth)]):.2f}", f"{accepted:.0%}", is_same])
-    return table(["draft depth", "speed over plain", "drafts accepted", "same text"], rows)
+        first = f"{agreement(model, expected, depth):.0%}"
+        rows.append([depth, f"{ratio(times['plain'], times[str(depth)]):.2f}", f"{accepted:.0%}", first, is_same])
+    return table(["draft depth", "speed over plain", "drafts accepted", "exit agrees", "same text"], rows)
 
 
 def main() -> None:

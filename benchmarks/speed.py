@@ -78,6 +78,17 @@ def features(config: Any, device: torch.device, dtype: torch.dtype, tokens: int,
     return table(["", *columns], rows)
 
 
+def products(config: Any, device: torch.device, dtype: torch.dtype, tokens: int, rounds: int) -> str:
+    """What decoding at batch 8 pays for each weight of an MLP's matrix, at widths near the config's own."""
+    hidden, own = config.hidden_size, max(tapered.taper(config, "uniform").widths)
+    state, columns = torch.rand(8, hidden, device=device, dtype=dtype), {}
+    for width in (own + step for step in (-256, -128, -16, 0, 16, 128, 256)):
+        weights = torch.rand(config.num_hidden_layers, width, hidden, device=device, dtype=dtype)
+        seconds = interleave({"": lambda weights=weights: [state @ weight.T for weight in weights]}, rounds)[""]
+        columns[str(width)] = f"{1e9 * statistics.median(seconds) / weights.numel():.2f}"
+    return table(["width", *columns], [["ns a weight", *columns.values()]])
+
+
 def depth_step(model: Any, ids: torch.Tensor, kind: str, depth: int) -> None:
     model.config.depth_sampler = [depth] if kind == "one pass" else None
     loss = model.train()(ids, labels=ids, use_cache=False).loss
@@ -134,7 +145,7 @@ def _peak_bytes(job: Any, device: torch.device) -> int:
 
 
 def main() -> None:
-    parts = {"features": features, "telescopic": telescopic, "dwa-memory": dwa_memory}
+    parts = {"features": features, "products": products, "telescopic": telescopic, "dwa-memory": dwa_memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="only its config is read")
     parser.add_argument("--only", choices=parts, action="append")

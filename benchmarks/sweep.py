@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import tapered
 from tapered.checkpoint.loading import load_tokenizer, read_config
@@ -51,10 +52,14 @@ def prepare(args: argparse.Namespace) -> None:
     (args.work / "saving.npz").rename(args.work / "tokens.npz")
 
 
+def settings_of(recipe: str, options: dict[str, Any]) -> dict[str, Any]:
+    return pop_recipe(read_config(RECIPES / f"{recipe}.json")) | options
+
+
 def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
     arm, recipe, seed, options = job
     path, out, tokens = RECIPES / f"{recipe}.json", args.work / f"{arm}-{seed}", np.load(args.work / "tokens.npz")
-    settings, started = pop_recipe(read_config(path)) | options, time.perf_counter()
+    settings, started = settings_of(recipe, options), time.perf_counter()
     text, length = Tokens(tokens[scored_on]), settings["seq_len"]
     windows = text.windows(text.spread(SCORED_TOKENS // length, length), length)
     scored = Tokens(windows.flatten().numpy())
@@ -87,11 +92,17 @@ def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run_missing(jobs: list[Job], scored_on: str, args: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
-    done = {(past["arm"], past["seed"]) for past in read_runs(args.runs)}
-    for future in as_completed(
-        [pool.submit(run, job, scored_on, args) for job in jobs if (job[0], job[2]) not in done]
-    ):
-        append_run(args.runs, future.result())
+    done = {(past["arm"], past["seed"]): past["settings"] for past in read_runs(args.runs)}
+    for arm, recipe, seed, options in jobs:
+        if (arm, seed) in done and done[arm, seed] != settings_of(recipe, options):
+            raise SystemExit(f"{args.runs} holds {arm}, seed {seed}, with other settings. Give new --runs and --work.")
+    futures = [pool.submit(run, job, scored_on, args) for job in jobs if (job[0], job[2]) not in done]
+    try:
+        for future in as_completed(futures):
+            append_run(args.runs, future.result())
+    finally:
+        for future in futures:  # or a failure would wait for every queued run, and record none
+            future.cancel()
 
 
 def main() -> None:
@@ -104,7 +115,10 @@ def main() -> None:
     parser.add_argument("--device")
     args = parser.parse_args()
     prepare(args)
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+    threads = max(1, torch.get_num_threads() // args.workers)
+    with ProcessPoolExecutor(
+        args.workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,)
+    ) as pool:
         run_missing([(f"rate-{rate}", "small", 0, {"learning_rate": rate}) for rate in RATES], "tuning", args, pool)
         tuned = min((run for run in read_runs(args.runs) if run["scored_on"] == "tuning"), key=lambda r: r["loss"][-1])
         rate = {"learning_rate": tuned["settings"]["learning_rate"]}

@@ -1,7 +1,10 @@
 """The sweep's tables and plot, made from runs.jsonl."""
 
 import argparse
+import math
 import statistics
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 
 from tapered.analysis.plots import lines
@@ -9,6 +12,20 @@ from tapered.inference.losses import aulb
 
 from .measuring import read_runs, table
 from .sweep import ARMS, MIXERS, SEEDS
+
+Losses = dict[tuple[str, int], list[float]]  # for an arm and a seed, the loss at each depth
+Measure = Callable[[list[float]], float]
+
+STUDENT_T = 4.303  # for 95%, with three seeds
+FULL_DEPTH: Measure = itemgetter(-1)
+PAIRS = [(arm, "uniform") for arm in ARMS if arm != "uniform"] + [("telescopic", "fixed-exits"), ("all", "telescopic")]
+
+
+def paired(loss: Losses, arm: str, control: str, measure: Measure) -> tuple[str, str]:
+    """The mean difference with its 95% interval, and each seed's difference."""
+    differences = [measure(loss[arm, seed]) - measure(loss[control, seed]) for seed in SEEDS]
+    margin = STUDENT_T * statistics.stdev(differences) / math.sqrt(len(SEEDS))
+    return f"{statistics.mean(differences):+.3f} ± {margin:.3f}", ", ".join(f"{value:+.3f}" for value in differences)
 
 
 def main() -> None:
@@ -18,31 +35,20 @@ def main() -> None:
     args = parser.parse_args()
     runs = read_runs(args.runs)
     loss = {(run["arm"], run["seed"]): run["loss"] for run in runs}
+    curves = {arm: list(map(statistics.mean, zip(*(loss[arm, seed] for seed in SEEDS), strict=True))) for arm in ARMS}
 
     tuning = sorted((run["settings"]["learning_rate"], run["loss"][-1]) for run in runs if run["scored_on"] == "tuning")
     print(table(["learning rate", *(str(rate) for rate, _ in tuning)], [["loss", *(f"{x:.3f}" for _, x in tuning)]]))
-    rows = []
-    for arm in ARMS:
-        paired = [loss[arm, seed][-1] - loss["uniform", seed][-1] for seed in SEEDS]
-        rows.append(
-            [
-                arm,
-                f"{statistics.mean(loss[arm, seed][-1] for seed in SEEDS):.3f}",
-                f"{statistics.mean(paired):+.3f} ± {statistics.stdev(paired):.3f}",
-                ", ".join(f"{difference:+.3f}" for difference in paired),
-                f"{statistics.mean(aulb(loss[arm, seed]) for seed in SEEDS):.3f}",
-            ]
-        )
-    print(table(["arm", "full-depth loss", "less uniform's, mean ± s.d.", "by seed", "AULB"], rows))
+    measures = {"full-depth loss": FULL_DEPTH, "AULB": aulb}
+    print(table(["", *ARMS], [[name, *(f"{of(c):.3f}" for c in curves.values())] for name, of in measures.items()]))
+    rows = [[*pair, *paired(loss, *pair, FULL_DEPTH), paired(loss, *pair, aulb)[0]] for pair in PAIRS]
+    print(table(["arm", "less", "full-depth loss", "by seed", "AULB"], rows))
     pairs = {mixer: [loss[f"{mixer}-{arm}", 0][-1] for arm in ("uniform", "cosine")] for mixer in MIXERS}
     rows = [[mixer, f"{a:.3f}", f"{b:.3f}", f"{b - a:+.3f}"] for mixer, (a, b) in pairs.items()]
-    print(table(["mixer", "uniform", "cosine", "difference"], rows))
+    print(table(["mixer, one seed", "uniform", "cosine", "difference"], rows))
 
-    curves = {
-        arm: [statistics.mean(values) for values in zip(*(loss[arm, seed] for seed in SEEDS), strict=True)]
-        for arm in ("uniform", "dwa", "fixed-exits", "telescopic", "all")
-    }
-    lines("held-out loss, in nats", curves).savefig(args.plot, dpi=130)
+    drawn = {arm: curves[arm] for arm in ("uniform", "dwa", "fixed-exits", "telescopic", "all")}
+    lines("held-out loss, in nats", drawn).savefig(args.plot, dpi=130)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from tapered.devices import Compute
 HIDDEN, VOCABULARY, FITTED = 64, 20000, 8192
 
 
-@pytest.fixture(scope="module")
-def language():
+@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
+def language(request):
     """A head and states like a trained model's: a few tokens take most of the mass, and most take almost none."""
     torch.manual_seed(0)
     config = LlamaConfig(vocab_size=VOCABULARY, hidden_size=HIDDEN, num_hidden_layers=1, num_attention_heads=2)
@@ -20,13 +20,13 @@ def language():
     rows[:, 0] = -1.5 * torch.arange(1, VOCABULARY + 1).log()
     states = torch.randn(FITTED + 1024, HIDDEN)
     states[:, 0] = 1
-    return Head(model, Compute(torch.device("cpu"), torch.float32)), states
+    return Head(model, Compute(torch.device("cpu"), request.param)), states
 
 
 def test_a_sample_of_the_vocabulary_estimates_the_mean_embedding(language):
     head, states = language
     states = states[:256]
-    exact = (states @ head.weight.T).softmax(-1) @ head.weight
+    exact = (states @ head.weight.float().T).softmax(-1) @ head.weight.float()
     estimate = head.sampled_mean_embedding(states, head.usage(states))
     assert not torch.equal(estimate, exact)
     assert (estimate - exact).norm() < 0.08 * (exact - exact.mean(0)).norm()
