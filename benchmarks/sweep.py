@@ -41,14 +41,17 @@ Job = tuple[str, str, int, dict[str, Any]]  # arm, recipe, seed, options
 
 def prepare(args: argparse.Namespace) -> None:
     """One vocabulary and one tokenisation for all runs. The last 2% of the training text is for tuning alone."""
+    sources = [args.train, args.held_out]
     if (args.work / "tokens.npz").exists():
+        if (earlier := np.load(args.work / "tokens.npz")["sources"].tolist()) != sources:
+            raise SystemExit(f"{args.work} holds the tokens of {' and '.join(earlier)}. Give new --runs and --work.")
         return
     vocab_size = read_config(RECIPES / "small.json").vocab_size
     train_tokenizer(args.train, vocab_size).save_pretrained(args.work / "tokenizer")
     tokenizer = load_tokenizer(args.work / "tokenizer")
     text, held_out = (tokenize(data, tokenizer, vocab_size).ids for data in (args.train, args.held_out))
     train, tuning = np.split(text, [len(text) * 49 // 50])
-    np.savez(args.work / "saving.npz", train=train, tuning=tuning, held_out=held_out)
+    np.savez(args.work / "saving.npz", train=train, tuning=tuning, held_out=held_out, sources=sources)
     (args.work / "saving.npz").rename(args.work / "tokens.npz")
 
 
@@ -97,6 +100,8 @@ def run_missing(jobs: list[Job], scored_on: str, args: argparse.Namespace, pool:
         if (arm, seed) in done and done[arm, seed] != settings_of(recipe, options):
             raise SystemExit(f"{args.runs} holds {arm}, seed {seed}, with other settings. Give new --runs and --work.")
     futures = [pool.submit(run, job, scored_on, args) for job in jobs if (job[0], job[2]) not in done]
+    if kept := len(jobs) - len(futures):
+        print(f"Keeping {kept} of {len(jobs)} runs from {args.runs}. On other text, give new --runs and --work.")
     try:
         for future in as_completed(futures):
             append_run(args.runs, future.result())

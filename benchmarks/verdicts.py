@@ -18,7 +18,8 @@ Measure = Callable[[list[float]], float]
 
 STUDENT_T = 4.303  # for 95%, with three seeds
 FULL_DEPTH: Measure = itemgetter(-1)
-PAIRS = [(arm, "uniform") for arm in ARMS if arm != "uniform"] + [("telescopic", "fixed-exits"), ("all", "telescopic")]
+PAIRS = [(arm, "uniform") for arm in ARMS if arm != "uniform"]
+PAIRS += [("reversed", "cosine"), ("telescopic", "fixed-exits"), ("all", "fixed-exits"), ("all", "telescopic")]
 
 
 def paired(loss: Losses, arm: str, control: str, measure: Measure) -> tuple[str, str]:
@@ -42,7 +43,7 @@ def main() -> None:
     measures = {"full-depth loss": FULL_DEPTH, "AULB": aulb}
     print(table(["", *ARMS], [[name, *(f"{of(c):.3f}" for c in curves.values())] for name, of in measures.items()]))
     rows = [[*pair, *paired(loss, *pair, FULL_DEPTH), paired(loss, *pair, aulb)[0]] for pair in PAIRS]
-    print(table(["arm", "less", "full-depth loss", "by seed", "AULB"], rows))
+    print(table(["arm", "minus", "full-depth loss", "by seed", "AULB"], rows))
     pairs = {mixer: [loss[f"{mixer}-{arm}", 0][-1] for arm in ("uniform", "cosine")] for mixer in MIXERS}
     rows = [[mixer, f"{a:.3f}", f"{b:.3f}", f"{b - a:+.3f}"] for mixer, (a, b) in pairs.items()]
     print(table(["mixer, one seed", "uniform", "cosine", "difference"], rows))
