@@ -1,0 +1,41 @@
+"""The error raised for bad input, and the checks that several modules share."""
+
+import importlib
+import math
+from numbers import Integral, Real
+from types import ModuleType
+
+
+class TaperedError(ValueError):
+    """A problem the user can fix. The message names the cause and the fix."""
+
+
+def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> int:
+    """Return `value` as an int if it is a whole number within the bounds."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        count = int(value)
+        if count >= low and (high is None or count <= high):
+            return count
+    allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise TaperedError(f"{name} is {value!r}. Give a whole number {allowed}.")
+
+
+def check_positive(name: str, value: object) -> float:
+    """Return `value` as a float if it is finite and above zero."""
+    if isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf:
+        return float(value)
+    raise TaperedError(f"{name} is {value!r}. Give a finite number above 0.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to one short sentence that can be quoted in ours."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:300].rstrip(". :") + "."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that only one of the extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TaperedError(f"This needs {module}. Install tapered-lm with its extra [{extra}] or [all].") from error
