@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tapered.conversion.neurons import Neurons
+from tapered.conversion.cutting.neurons import Neurons
 
 
 @torch.no_grad()

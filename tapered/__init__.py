@@ -1,30 +1,37 @@
 """Transformers decoders with an MLP width for each layer, depth-weighted averaging and a run-time exit depth.
 
-Importing this package registers its classes with transformers' Auto classes.
+Importing this package registers its classes with transformers' Auto classes, as soon as transformers is imported too.
 """
 
-from .analysis import analyze
-from .conversion import convert, convert_checkpoint, export, plan, push
-from .data import Data
-from .errors import TaperedError
-from .inference import evaluate, generate
-from .registration import register
-from .tapering import taper
-from .training import train
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Data",
-    "TaperedError",
-    "analyze",
-    "convert",
-    "convert_checkpoint",
-    "evaluate",
-    "export",
-    "generate",
-    "plan",
-    "push",
-    "taper",
-    "train",
-]
+from . import export as _export  # noqa: F401
+from .importing import after_import, keep_released_paths, lazy_names
 
-register()
+if TYPE_CHECKING:
+    from .analysis import analyze
+    from .checkpoint.publish import push
+    from .configuration.tapering import taper
+    from .conversion import convert, convert_checkpoint, plan
+    from .data import Data
+    from .errors import TaperedError
+    from .export.command import export
+    from .inference import evaluate, generate
+    from .modeling import *  # noqa: F403
+    from .training import train
+
+__version__ = "0.2.0"
+__all__ = ["Data", "TaperedError", "analyze", "convert", "convert_checkpoint", "evaluate", "export", "generate"]
+__all__ += ["plan", "push", "taper", "train"]
+__getattr__ = lazy_names(
+    __name__,
+    {r"Tapered\w+": ".modeling", "Data": ".data", "analyze": ".analysis", "evaluate|generate": ".inference"}
+    | {"convert|convert_checkpoint|plan": ".conversion", "export": ".export.command", "train": ".training"}
+    | {"push": ".checkpoint.publish", "taper": ".configuration.tapering", "register": ".configuration.registration"},
+)
+del globals()["export"]  # the name is the function's. Python binds the folder to it only on that first import
+
+keep_released_paths()
+after_import("transformers", lambda: import_module("tapered.configuration.families"))  # which registers them
+after_import("peft", lambda: import_module("tapered.configuration.registration").register_peft())

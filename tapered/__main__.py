@@ -1,9 +1,6 @@
 """`python -m tapered`, which is what `accelerate launch -m` and `torchrun -m` start."""
 
-import sys
-
-from .cli import run
-from .cli.parser import parse
+from .cli import main
 
 if __name__ == "__main__":
-    sys.exit(run(parse(sys.argv[1:]), sys.argv[1:]))
+    raise SystemExit(main())

@@ -1,7 +1,6 @@
 """Where to compute, and in what precision."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
@@ -62,7 +61,7 @@ class Compute:
             raise TaperedError("Activations can overflow float16 while fitting. Use --dtype bfloat16 or float32.")
         return cls(place, precision)
 
-    def autocast(self, cache: bool = False) -> Any:
+    def autocast(self, cache: bool = False) -> torch.autocast:
         """`cache` keeps a cast copy of every weight used, which is only right for weights that stay in place."""
         enabled = self.dtype != torch.float32
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=cache)

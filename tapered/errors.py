@@ -2,22 +2,12 @@
 
 import importlib
 import math
-from numbers import Integral, Real
+from numbers import Real
 from types import ModuleType
 
+from .modeling.configuration_tapered import TaperedError, check_count
 
-class TaperedError(ValueError):
-    """A problem the user can fix. The message names the cause and the fix."""
-
-
-def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> int:
-    """Return `value` as an int if it is a whole number within the bounds."""
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        count = int(value)
-        if count >= low and (high is None or count <= high):
-            return count
-    allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
-    raise TaperedError(f"{name} is {value!r}. Give a whole number {allowed}.")
+__all__ = ["TaperedError", "check_count", "check_positive", "first_line", "require"]
 
 
 def check_positive(name: str, value: object) -> float:

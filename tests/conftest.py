@@ -1,8 +1,10 @@
 import os
 import tempfile
+from pathlib import Path
 
 # Set before the libraries read them: the suite is offline, and leaves the user's caches and login alone.
 os.environ.update(HF_HOME=tempfile.mkdtemp(prefix="tapered-tests-"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 for variable in ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_CACHE"):
     os.environ.pop(variable, None)
 

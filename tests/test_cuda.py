@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-import cli
+import commands
 import distributed_worker
 import pytest
 import tiny
@@ -43,6 +43,6 @@ def test_fsdp_through_accelerate(tmp_path):
     tiny.tapered_model(exit_lens=True).save_pretrained(tmp_path / "start")
     distributed_worker.train(tmp_path / "start", tmp_path / "cpu", "alone")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    cli.process([*launch, Path(distributed_worker.__file__), tmp_path / "start", tmp_path / "gpu", "fsdp", "gpu"])
+    commands.process([*launch, Path(distributed_worker.__file__), tmp_path / "start", tmp_path / "gpu", "fsdp", "gpu"])
     cpu, gpu = (AutoModelForCausalLM.from_pretrained(tmp_path / name).state_dict() for name in ("cpu", "gpu"))
     assert_close(gpu, cpu, atol=1e-4, rtol=1e-3)

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tapered
-from tapered.families import FAMILIES
+from tapered.configuration.families import FAMILIES
 
 __all__ = ["FAMILIES"]
 

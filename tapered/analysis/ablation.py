@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..errors import check_count
-from .examples import Example, batches
+from .examples import Batch, Example, batches
 from .subject import Subject
 
 _STEP_EXAMPLES = 8
@@ -24,7 +24,7 @@ class ResidualScales:
 
 
 def fit_residual_scales(
-    model: Any, examples: Sequence[Example], steps: int = 20, batch_size: int = 16, seed: int = 0
+    model: PreTrainedModel, examples: Sequence[Example], steps: int = 20, batch_size: int = 16, seed: int = 0
 ) -> ResidualScales:
     """Fit b_l >= 0 in z_l = z_(l-1) + b_l (Block_l(z_(l-1)) - z_(l-1)), from 1, with all else frozen.
 
@@ -54,7 +54,7 @@ def fit_residual_scales(
         return ResidualScales(scales.tolist(), before, _mean_loss(subject, held_out, batch_size))
 
 
-def mlp_slack(model: Any, examples: Sequence[Example], batch_size: int = 16) -> list[float]:
+def mlp_slack(model: PreTrainedModel, examples: Sequence[Example], batch_size: int = 16) -> list[float]:
     """The nats that the loss rises when one layer's MLP is removed, for each layer. A low figure means slack."""
     with Subject(model) as subject:
         whole, rises = _mean_loss(subject, examples, batch_size), []
@@ -64,7 +64,7 @@ def mlp_slack(model: Any, examples: Sequence[Example], batch_size: int = 16) -> 
         return rises
 
 
-def _summed_loss(subject: Subject, batch: Any) -> torch.Tensor:
+def _summed_loss(subject: Subject, batch: Batch) -> torch.Tensor:
     logits = subject.logits(subject.run(batch.ids).last_hidden_state[batch.is_scored])
     return nn.functional.cross_entropy(logits, batch.targets, reduction="sum")
 

@@ -1,9 +1,8 @@
 """The information profile over training."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from ..errors import check_count
 from .examples import Example
@@ -19,19 +18,19 @@ class InformationCallback(TrainerCallback):
     It takes the trainer because only `Trainer.log` reaches those trackers. A ridge of 0 means that there is none.
     """
 
-    def __init__(self, trainer: Any, examples: Sequence[Example], every: int = 100, readout: str = "raw") -> None:
+    def __init__(self, trainer: Trainer, examples: Sequence[Example], every: int = 100, readout: str = "raw") -> None:
         self.trainer, self.examples, self.readout = trainer, examples, readout
         self.every = check_count("every", every)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step == 0:
             self._log(control)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.every == 0 or state.global_step == state.max_steps:
             self._log(control)
 
-    def _log(self, control: Any) -> None:
+    def _log(self, control: TrainerControl) -> None:
         model = self.trainer.model
         profile = information_profile(model, collect_states(model, self.examples), self.readout)
         logs: dict[str, float] = {"information/ridge": profile.ridge or 0}

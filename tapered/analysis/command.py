@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.loading import Name, load_model, load_tokenizer, read_config
+from ..aliases import Model, Name
 from ..checkpoint.output import check_output, staged
+from ..checkpoint.source import Source
 from ..data import Data, DataLike, local_paths
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, require
@@ -28,6 +29,7 @@ from .states import READOUTS, collect_states
 _DECODING_STEPS = 8
 _SLACK_TOKENS = 768  # slack takes a pass for each layer, so it reads only some of the examples
 _MEASURES = 5  # of each data set
+Step = Callable[..., Any]  # runs a measure, and moves the bar
 
 
 @dataclass(frozen=True)
@@ -61,25 +63,31 @@ def analyze(
 ) -> Analysis:
     """Measure every depth of a checkpoint, and write `results.json` and `report.html` in `out`.
 
-    `tolerance` is the loss in nats that the advised exit may add.
+    Args:
+        name: A Hub name or a folder.
+        data: Running text, or rows with a prompt and an answer. `ood_data` is the same, from another distribution.
+        samples: The examples to draw from each with `seed`, of up to `seq_len` tokens.
+        tolerance: The loss in nats that the advised exit may add.
+        readout: Where states are read: "raw", "normed" or "paper".
+        device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
+        overwrite: Allow `out` to hold files.
     """
     require("matplotlib", extra="plots")
     folder = check_output(out, [name, *local_paths(data), *local_paths(ood_data)], overwrite)
     if not 0 <= tolerance < math.inf:
         raise TaperedError(f"tolerance is {tolerance}. Give a finite number of nats, at least 0.")
     check_count("seed", seed, low=0, high=2**32 - 1)
-    place, precision = pick_device(device), pick_dtype(dtype, torch.float32)
-    config, tokenizer = read_config(name), load_tokenizer(name)
+    place, source = pick_device(device), Source(name, pick_dtype(dtype, torch.float32))
     sets = [Data.of(text) for text in (data, ood_data) if text is not None]
-    examples = [read_examples(text, tokenizer, config, samples, seq_len, seed) for text in sets]
-    model = load_model(name, precision).to(place)
+    examples = [read_examples(text, source.tokenizer, source.config, samples, seq_len, seed) for text in sets]
+    model = source.model.to(place)
 
-    with progress("Analysing", total=_MEASURES * len(sets) + 3, unit="measure") as bar:
+    with staged(folder, overwrite) as result, progress("Analysing", total=_MEASURES * len(sets) + 3) as bar:
 
-        def step(measure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result = measure(*args, **kwargs)
+        def step(measure: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+            value = measure(*args, **kwargs)
             bar.update()
-            return result
+            return value
 
         own, *shifted = (
             {"data": str(text)} | _measure_data(model, group, readout, seed, step)
@@ -87,16 +95,14 @@ def analyze(
         )
         results = {"model": str(name), "readout": readout, "tolerance": tolerance} | own
         results |= _measure_model(model, examples[0], readout, seed, step) | {"ood": shifted[0] if shifted else None}
-    results["advice"] = [asdict(advice) for advice in advise(results)]
-
-    with staged(folder, overwrite) as result:
+        results["advice"] = [asdict(advice) for advice in advise(results)]
         result.mkdir()
         (result / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
         (result / "report.html").write_text(render(results), encoding="utf-8")
     return Analysis(results, str(out))
 
 
-def _measure_data(model: Any, examples: Sequence[Example], readout: str, seed: int, step: Any) -> dict[str, Any]:
+def _measure_data(model: Model, examples: Sequence[Example], readout: str, seed: int, step: Step) -> dict[str, Any]:
     """What is measured both in and out of distribution."""
     states = step(collect_states, model, examples)
     profile = step(information_profile, model, states, readout, seed)
@@ -119,7 +125,7 @@ def _measure_data(model: Any, examples: Sequence[Example], readout: str, seed: i
     }
 
 
-def _measure_model(model: Any, examples: Sequence[Example], readout: str, seed: int, step: Any) -> dict[str, Any]:
+def _measure_model(model: Model, examples: Sequence[Example], readout: str, seed: int, step: Step) -> dict[str, Any]:
     config = model.config
     tokens = sum(len(example.prompt) + len(example.answer) for example in examples)
     some = examples[:: max(1, min(tokens // _SLACK_TOKENS, len(examples) // 8))]

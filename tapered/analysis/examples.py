@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
+from ..aliases import Tokenizer
 from ..data import Data, DataLike, tokenize, window_length
 from ..errors import TaperedError, check_count
 from .information import MAX_PROFILE_ROWS, MIN_PROFILE_ROWS
@@ -55,7 +57,12 @@ def batches(examples: Sequence[Example], size: int, device: torch.device) -> Ite
 
 
 def read_examples(
-    data: DataLike, tokenizer: Any, config: Any, samples: int = 100, seq_len: int | None = None, seed: int = 0
+    data: DataLike,
+    tokenizer: Tokenizer,
+    config: PreTrainedConfig,
+    samples: int = 100,
+    seq_len: int | None = None,
+    seed: int = 0,
 ) -> list[Example]:
     """Up to `samples` examples, from all over the data.
 
@@ -103,7 +110,7 @@ def _sample(rows: Iterator[dict[str, Any]], count: int, seed: int) -> list[dict[
     return kept
 
 
-def _from_row(row: dict[str, Any], columns: tuple[str, str], tokenizer: Any) -> Example:
+def _from_row(row: dict[str, Any], columns: tuple[str, str], tokenizer: Tokenizer) -> Example:
     if any(row.get(name) in (None, "") for name in columns):
         raise TaperedError(f"A row has no {' or no '.join(columns)}: {str(row)[:200]}. Fill it in, or remove it.")
     prompt, answer = (str(row[name]) for name in columns)

@@ -1,10 +1,10 @@
 """What can really be read from each depth: by the model's own head, and by a fresh linear probe."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .states import States
 from .subject import Subject
@@ -23,7 +23,7 @@ class ExitScores:
 
 
 @torch.no_grad()
-def exit_scores(model: Any, states: States) -> ExitScores:
+def exit_scores(model: PreTrainedModel, states: States) -> ExitScores:
     """The loss in nats and the accuracy of each exit, through the final norm, any lens and the head."""
     losses, hits = torch.empty(2, len(states.raw) - 1, len(states.targets))
     with Subject(model) as subject:

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..errors import TaperedError
 from .examples import Example, batches
@@ -13,7 +13,7 @@ from .subject import Subject
 
 
 @torch.no_grad()
-def novelty(model: Any, examples: Sequence[Example], batch_size: int = 16) -> dict[str, list[float]]:
+def novelty(model: PreTrainedModel, examples: Sequence[Example], batch_size: int = 16) -> dict[str, list[float]]:
     """For each layer, with input h: the mean cosine between h and the "block" update, and the "mlp" update."""
     with Subject(model) as subject:
         totals, count = torch.zeros(2, len(subject.layers), dtype=torch.float64), 0
@@ -34,7 +34,7 @@ def novelty(model: Any, examples: Sequence[Example], batch_size: int = 16) -> di
 
 
 @torch.no_grad()
-def signal_attention(model: Any, examples: Sequence[Example]) -> list[float | None]:
+def signal_attention(model: PreTrainedModel, examples: Sequence[Example]) -> list[float | None]:
     """For each layer, the last prompt token's attention on the marked tokens: the mean over heads and examples.
 
     A layer with no attention matrix, as in Mamba or RWKV, has `None`.
@@ -61,7 +61,7 @@ def signal_attention(model: Any, examples: Sequence[Example]) -> list[float | No
     return [by_layer.get(index) for index in range(len(kinds))]
 
 
-def dwa_weights(model: Any) -> list[list[float]] | None:
+def dwa_weights(model: PreTrainedModel) -> list[list[float]] | None:
     """a_ij for depths 0 to L, or `None` for a model without DWA."""
     dwa = getattr(Subject(model).body, "dwa", None)
     return None if dwa is None else dwa.matrix().tolist()

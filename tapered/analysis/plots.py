@@ -1,14 +1,18 @@
 """One plot for each measure, with a sentence on how to read it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import require
 
-Plot = tuple[str, str, Any]  # title, how to read it, matplotlib figure
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Plot = tuple[str, str, "Figure"]  # title, how to read it, matplotlib figure
 
 
-def new_axes(y_label: str, x_label: str = "depth") -> Any:
+def new_axes(y_label: str, x_label: str = "depth") -> "Axes":
     axes = require("matplotlib.figure", extra="plots").Figure(figsize=(5.2, 3.3), layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.xaxis.get_major_locator().set_params(integer=True)
@@ -17,7 +21,7 @@ def new_axes(y_label: str, x_label: str = "depth") -> Any:
     return axes
 
 
-def lines(y_label: str, curves: dict[str, Any], level: tuple[str, float] | None = None) -> Any:
+def lines(y_label: str, curves: dict[str, Any], level: tuple[str, float] | None = None) -> "Figure":
     """A figure of the curves that are not `None`, over depths from 1, and a dashed level to judge them by."""
     axes = new_axes(y_label)
     for label, values in curves.items():
@@ -29,14 +33,14 @@ def lines(y_label: str, curves: dict[str, Any], level: tuple[str, float] | None 
     return axes.figure
 
 
-def _profile(profile: dict[str, Any], label: str, others: dict[str, Any]) -> Any:
+def _profile(profile: dict[str, Any], label: str, others: dict[str, Any]) -> "Figure":
     figure = lines("nats", {label: profile["information"], "shuffled targets": profile["shuffled"]} | others)
     depths = range(1, len(profile["low"]) + 1)
     figure.axes[0].fill_between(depths, profile["low"], profile["high"], alpha=0.2, linewidth=0)
     return figure
 
 
-def _heat_map(rows: list[list[float]], first: int, labels: tuple[str, str, str], **options: Any) -> Any:
+def _heat_map(rows: list[list[float]], first: int, labels: tuple[str, str, str], **options: Any) -> "Figure":
     axes = new_axes(labels[1], labels[0])
     extent = (first - 0.5, first + len(rows[0]) - 0.5, first + len(rows) - 0.5, first - 0.5)
     axes.grid(False)

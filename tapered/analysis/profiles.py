@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..errors import check_count
 from .examples import Example
@@ -15,20 +16,25 @@ from .subject import Subject
 _MEMORY_NAMES = ("past_key_values", "cache", "state")  # by transformers version and family
 
 
-def information_profile(model: Any, states: States, readout: str = "raw", seed: int = 0) -> Profile:
+def information_profile(model: PreTrainedModel, states: States, readout: str = "raw", seed: int = 0) -> Profile:
     """I(Z_l; Y), between the last prompt token's state and the embedding of the true next token."""
     z, y = read_out(model, states, readout)
     return profile(z[1:], y, seed)
 
 
-def incremental_gain(model: Any, states: States, readout: str = "raw", seed: int = 0) -> Profile:
+def incremental_gain(model: PreTrainedModel, states: States, readout: str = "raw", seed: int = 0) -> Profile:
     """I(Z_l - Z_(l-1); Y): what each layer's own update holds."""
     z, y = read_out(model, states, readout)
     return profile(z.diff(dim=0), y, seed)
 
 
 def decoding_profile(
-    model: Any, examples: Sequence[Example], steps: int = 8, readout: str = "raw", batch_size: int = 64, seed: int = 0
+    model: PreTrainedModel,
+    examples: Sequence[Example],
+    steps: int = 8,
+    readout: str = "raw",
+    batch_size: int = 64,
+    seed: int = 0,
 ) -> list[Profile]:
     """One profile for each step of greedy decoding from the prompts. Y is the token that the model picks."""
     longest = max(len(example.prompt) for example in examples)
@@ -39,7 +45,7 @@ def decoding_profile(
 
 
 @torch.no_grad()
-def _continue(model: Any, examples: Sequence[Example], steps: int, batch_size: int) -> list[Example]:
+def _continue(model: PreTrainedModel, examples: Sequence[Example], steps: int, batch_size: int) -> list[Example]:
     """Prompts of one length are decoded together, so there is no padding. `generate` would stop at an end token."""
     continued: list[Example] = []
     by_length = sorted(examples, key=lambda example: len(example.prompt))

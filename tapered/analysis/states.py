@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..errors import TaperedError
 from .examples import Example, batches
@@ -22,7 +22,7 @@ class States:
 
 
 @torch.no_grad()
-def collect_states(model: Any, examples: Sequence[Example], batch_size: int = 16) -> States:
+def collect_states(model: PreTrainedModel, examples: Sequence[Example], batch_size: int = 16) -> States:
     if not examples:
         raise TaperedError("There are no examples. Give some from read_examples.")
     with Subject(model) as subject:
@@ -35,7 +35,7 @@ def collect_states(model: Any, examples: Sequence[Example], batch_size: int = 16
 
 
 @torch.no_grad()
-def read_out(model: Any, states: States, readout: str, step: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+def read_out(model: PreTrainedModel, states: States, readout: str, step: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
     """Z for depths 0 to L, and Y, at one step of the answers.
 
     "raw" reads every depth before the final norm, and "normed" after it. "paper" reads only the last one after it,

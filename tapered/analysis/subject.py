@@ -2,26 +2,27 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ..checkpoint.loading import rebuild
+from ..configuration.families import family_of
+from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
-from ..families import family_of
-from ..tapering import as_tapered_config
 
 
 class Subject:
     """Use it in a `with` block, inside which the model is in eval mode."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
         if model.get_output_embeddings() is None:
             raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
         self.family = family_of(model.config.to_dict())
-        if self.family.adapter is not None and not hasattr(model.config, "widths"):
+        if self.family.model_type == "rwkv" and not hasattr(model.config, "widths"):
             model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ
         self.model, self.body, self.device = model, model.base_model, model.device
         self.layers = list(getattr(self.body, self.family.layers))
@@ -35,10 +36,12 @@ class Subject:
         self.model.eval()
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def after(self, module: nn.Module, hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> Any:
+    def after(
+        self, module: nn.Module, hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
+    ) -> torch.utils.hooks.RemovableHandle:
         """Show `hook` the module's input and output. What it returns replaces the output."""
         handle = module.register_forward_hook(lambda _, args, output: hook(args[0], output))
         return self._undo.enter_context(handle)
@@ -47,7 +50,7 @@ class Subject:
         """The module whose output the layer adds to the residual stream for its MLP."""
         return getattr(self.layers[index], self.family.mlp.output_norm or self.family.mlp.name)
 
-    def run(self, ids: torch.Tensor, **options: Any) -> Any:
+    def run(self, ids: torch.Tensor, **options: object) -> ModelOutput:
         """The base model's output, at full depth whatever the config's default."""
         return self.body(ids, use_cache=False, **self.full_depth | options)
 

@@ -12,9 +12,10 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
+from transformers import PreTrainedConfig
 
+from ..aliases import Name
 from ..errors import TaperedError
-from .loading import Name
 
 _LEGAL_FILES = ("LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*")
 _SOURCE_FILES = ["README.md", *_LEGAL_FILES]
@@ -66,13 +67,13 @@ def fenced(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def describe_call(function: str, *args: Any, **options: Any) -> str:
+def describe_call(function: str, *args: object, **options: object) -> str:
     """A Python call as the card's record of how a checkpoint was made."""
     named = [f"{name}={_shown(value)}" for name, value in options.items() if name != "hub_token"]
     return f"{function}({', '.join([*map(_shown, args), *named])})"
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     """Names and numbers only. Cards are published, and data given as rows must not be."""
     if isinstance(value, str | os.PathLike):
         return repr(os.fspath(value))
@@ -86,7 +87,7 @@ def with_name(card: str, name: str) -> str:
     return _NAME_LINE.sub(lambda _: f"name = {json.dumps(name, ensure_ascii=False)}", card, count=1)
 
 
-def write_card(folder: Path, name: str, config: Any, origin: Origin, command: str, results: str) -> None:
+def write_card(folder: Path, name: str, config: PreTrainedConfig, origin: Origin, command: str, results: str) -> None:
     """Write README.md and copy the source's licence files."""
     is_tapered = hasattr(config, "widths")
     tags = ["tapered"] + (["denseformer"] if is_tapered and config.dwa_period else [])
@@ -110,7 +111,7 @@ def write_card(folder: Path, name: str, config: Any, origin: Origin, command: st
     origin.copy_legal_files(folder)
 
 
-def _describe(config: Any) -> list[str]:
+def _describe(config: PreTrainedConfig) -> list[str]:
     layers = config.num_hidden_layers
     dwa = f"dilation {config.dwa_dilation}, period {config.dwa_period}" if config.dwa_period else "off"
     return [
@@ -127,7 +128,7 @@ def _describe(config: Any) -> list[str]:
     ]
 
 
-def _describe_export(config: Any) -> list[str]:
+def _describe_export(config: PreTrainedConfig) -> list[str]:
     return [
         f"# A {config.model_type} model exported from a tapered one",
         f"A stock checkpoint of {config.num_hidden_layers} layers, with no code of its own.",

@@ -13,18 +13,16 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from ..configuration import check_format_version
+from ..aliases import Config, Model, Name, Tokenizer
+from ..configuration.families import FAMILIES, family_of, model_class
+from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
-from ..families import FAMILIES, family_of
-from ..modeling import model_class
-from ..tapering import as_tapered_config
-
-Name = str | os.PathLike[str]
+from ..modeling.configuration_tapered import check_format_version
 
 
-def read_config(name: Name) -> Any:
+def read_config(name: Name) -> PreTrainedConfig:
     """The config of a folder or Hub repository, once it is known to describe a model that can be tapered."""
     if not isinstance(name, str | os.PathLike):
         raise TaperedError(f"This takes a folder or a Hub name, not a {type(name).__name__}. Save the model first.")
@@ -33,17 +31,18 @@ def read_config(name: Name) -> Any:
     if os.path.isdir(name) and not Path(name, "config.json").is_file():
         raise TaperedError(f"{name} has no config.json. Give a folder written by save_pretrained.")
     try:
-        fields, _ = PreTrainedConfig.get_config_dict(str(name))
-    except (OSError, ValueError, TypeError) as error:
+        config = AutoConfig.from_pretrained(str(name), trust_remote_code=False)
+    except (OSError, ValueError, TypeError, StrictDataclassError) as error:
+        with contextlib.suppress(OSError, TypeError):  # the fields may show a plainer cause
+            check_supported(PreTrainedConfig.get_config_dict(str(name))[0])
+        if isinstance(error, StrictDataclassError):
+            raise TaperedError(f"The config of {name} is invalid: {error.__cause__} Correct config.json.") from error
         raise TaperedError(f"Cannot read the config of {name}: {first_line(error)} Check the name.") from error
-    check_supported(fields)
-    try:
-        return AutoConfig.from_pretrained(str(name), trust_remote_code=False)
-    except StrictDataclassError as error:
-        raise TaperedError(f"The config of {name} is invalid: {error.__cause__} Correct config.json.") from error
+    check_supported(config.to_dict())
+    return config
 
 
-def chosen_depth(config: Any, depth: object) -> int:
+def chosen_depth(config: Config, depth: object) -> int:
     """`depth` if the model has it, or with `None` the model's own."""
     if depth is None:
         return getattr(config, "exit_depth", None) or config.num_hidden_layers
@@ -67,12 +66,12 @@ def check_supported(fields: dict[str, Any]) -> None:
     check_format_version(fields)
 
 
-def load_tokenizer(name: Name) -> Any:
+def load_tokenizer(name: Name, config: PreTrainedConfig | None = None) -> Tokenizer:
     problem = f"Cannot load a tokenizer from {name}"
-    if _has_no_tokenizer(name):
+    if not has_tokenizer(name):
         raise TaperedError(f"{problem}: it has no tokenizer files. Save the model's tokenizer there.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(str(name), config=config, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise TaperedError(f"{problem}: {first_line(error)} Save the model's tokenizer there.") from error
     # With no files to read, transformers makes an empty tokenizer of the family's class.
@@ -81,22 +80,21 @@ def load_tokenizer(name: Name) -> Any:
     return tokenizer
 
 
-def find_tokenizer(name: Name) -> Any:
+def find_tokenizer(name: Name) -> Tokenizer | None:
     """The checkpoint's tokenizer, or `None` for a folder that was saved without one."""
-    return None if _has_no_tokenizer(name) else load_tokenizer(name)
+    return load_tokenizer(name) if has_tokenizer(name) else None
 
 
-def _has_no_tokenizer(name: Name) -> bool:
-    return os.path.exists(name) and not any(any(Path(name).glob(files)) for files in ("tokenizer*", "vocab*"))
+def has_tokenizer(name: Name) -> bool:
+    return not os.path.exists(name) or any(any(Path(name).glob(files)) for files in ("tokenizer*", "vocab*"))
 
 
-def load_model(name: Name, dtype: torch.dtype | None = None) -> Any:
+def load_model(name: Name, dtype: torch.dtype | None = None, config: PreTrainedConfig | None = None) -> Model:
     """A causal language model of the tapered class, whether or not the checkpoint is tapered.
 
     In the checkpoint's own dtype, the weights stay memory-mapped from their files and take no memory of their own.
     """
-    config = read_config(name)
-    fix = "Download or save the checkpoint again."
+    config, fix = config or read_config(name), "Download or save the checkpoint again."
     try:
         with quiet():
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -116,16 +114,26 @@ def load_model(name: Name, dtype: torch.dtype | None = None) -> Any:
     return rebuild(model, as_tapered_config(model.config))
 
 
-def rebuild(model: Any, config: Any, changed: dict[str, torch.Tensor] | None = None) -> Any:
+def rebuild(model: PreTrainedModel, config: Config, changed: dict[str, torch.Tensor] | None = None) -> Model:
     """A model for `config` that shares the storage of `model`'s weights, apart from those in `changed`."""
-    adapter = config.family.adapter
-    weights = model.state_dict() | (adapter().unscaled_weights(model) if adapter else {}) | (changed or {})
+    weights = model.state_dict() | unscaled_weights(model) | (changed or {})
     if changes_dwa(model, config):
         del weights[f"{model.base_model_prefix}.dwa.offsets"]
     return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model)
 
 
-def load_weights(cls: Any, config: Any, weights: dict[str, torch.Tensor], like: Any) -> Any:
+def unscaled_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The true values of the weights that a stock RWKV has divided in place."""
+    if not getattr(model.base_model, "layers_are_rescaled", False) or (every := model.config.rescale_every) <= 0:
+        return {}
+    return {
+        f"rwkv.blocks.{index}.{name}": block.get_parameter(name).detach() * 2 ** (index // every)
+        for index, block in enumerate(model.rwkv.blocks)
+        for name in ("attention.output.weight", "feed_forward.value.weight")
+    }
+
+
+def load_weights(cls: type[Model], config: Config, weights: dict[str, torch.Tensor], like: Model) -> Model:
     """A `cls` that holds these very tensors, with the dtype, name and generation config of the model `like`."""
     with quiet():
         model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=like.dtype)
@@ -134,7 +142,7 @@ def load_weights(cls: Any, config: Any, weights: dict[str, torch.Tensor], like: 
     return model
 
 
-def changes_dwa(model: Any, config: Any) -> bool:
+def changes_dwa(model: Model, config: Config) -> bool:
     """Whether `config` drops or alters the model's DWA, which is refused if that has been trained."""
     dwa = getattr(model.base_model, "dwa", None)
     if dwa is None or (dwa.dilation, dwa.period) == (config.dwa_dilation, config.dwa_period):
@@ -144,13 +152,13 @@ def changes_dwa(model: Any, config: Any) -> bool:
     return True
 
 
-def fingerprint(model: Any) -> str:
+def fingerprint(model: Model) -> str:
     """Tells one model's weights from another's, by the start of each tensor."""
     starts = (weight.detach().flatten()[:64].float().numpy().tobytes() for weight in model.parameters())
     return hashlib.sha256(b"".join(starts)).hexdigest()
 
 
-def own_weights(model: Any) -> Any:
+def own_weights(model: Model) -> Model:
     """Give `model` its own copy of weights that it shares with a file or another model."""
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()

@@ -1,6 +1,7 @@
-"""Outputs that appear whole or not at all."""
+"""The output of every command: staged, locked, resumable, and never in place as half a checkpoint."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import uuid
@@ -9,11 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..aliases import Name
 from ..errors import TaperedError
-from .loading import Name
 
 SHARD_SIZE = "5GB"
 KEEP = "resume"  # a work folder that holds a folder of this name outlives a failure
+_WHOLE = ("finished", "moving")  # and so does a whole result, under these names in turn
+_ALWAYS_STALE = ("config.json", "model*.safetensors*")
 
 
 def check_output(out: Name, inputs: Iterable[Name], overwrite: bool, is_file: bool = False) -> Path:
@@ -46,43 +49,62 @@ def existing_parent(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.exists())
 
 
+def work_folder(out: Path) -> Path:
+    return out.with_name(f".{out.name}.partial")
+
+
 @contextlib.contextmanager
-def staged(out: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a path to write to, inside a hidden work folder beside `out`. On success it is renamed to `out`."""
-    work = existing_parent(out) / f".{out.name}.partial"
-    work.mkdir(exist_ok=True)
+def staged(out: Path, overwrite: bool, spare: Iterable[str] = ()) -> Iterator[Path]:
+    """Lock `out`, and yield a path to write to in a hidden work folder beside it. On success that becomes `out`.
+
+    In a folder that exists, the result replaces all but hidden entries and those that match a pattern in `spare`.
+    """
+    work, new_parents = work_folder(out), [parent for parent in out.parents if not parent.exists()]
+    work.mkdir(parents=True, exist_ok=True)
     lock = FileLock(work / "lock")
     try:
         lock.acquire(blocking=False)
     except Timeout as error:
         raise TaperedError(f"Another command is writing {out}. Wait for it, or choose another output.") from error
-
-    result, replaced, succeeded = work / "result", work / "replaced", False
+    result, succeeded = work / "result", False
     try:
-        if replaced.exists() and not out.exists():  # a run was killed between the two renames below
-            replaced.rename(out)
+        _move_in(work, out, ["*"])  # what a run had finished when it was killed
         _clear(work)
         yield result
-        out.parent.mkdir(parents=True, exist_ok=True)
         if not overwrite and _holds_anything(out):
-            spare = result.rename(out.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
-            raise TaperedError(f"Something else wrote to {out} meanwhile, so the result is in {spare}. Use it there.")
-        if out.is_dir():
-            out.rename(replaced)
-        result.replace(out)
+            aside = result.rename(out.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
+            raise TaperedError(f"Something else wrote to {out} meanwhile, so the result is in {aside}. Use it there.")
+        result.replace(work / _WHOLE[0] if out.is_dir() else out)
+        _move_in(work, out, spare)
         succeeded = True
     finally:
-        if replaced.exists() and not out.exists():
-            replaced.rename(out)
         _clear(work)
         lock.release()
-        if succeeded or not (work / KEEP).exists():
+        if succeeded or not any((work / name).exists() for name in (KEEP, *_WHOLE)):
             shutil.rmtree(work)
+            for parent in itertools.takewhile(lambda parent: not _holds_anything(parent), new_parents):
+                parent.rmdir()
+
+
+def _move_in(work: Path, out: Path, spare: Iterable[str]) -> None:
+    """The config goes first and comes last, so that no mixture of two checkpoints loads. It can go on after a kill."""
+    finished, moving = (work / name for name in _WHOLE)
+    if finished.exists():
+        out.mkdir(exist_ok=True)
+        for entry in sorted(out.glob("[!.]*"), key=lambda entry: entry.name != "config.json"):
+            if any(map(entry.match, _ALWAYS_STALE)) or not any(map(entry.match, spare)):
+                remove(entry)
+        finished.rename(moving)
+    if moving.exists():
+        for entry in sorted(moving.iterdir(), key=lambda entry: entry.name == "config.json"):
+            remove(out / entry.name)
+            shutil.move(entry, out / entry.name)
+        moving.rmdir()
 
 
 def _clear(work: Path) -> None:
     for entry in work.iterdir():
-        if entry.name not in (KEEP, "lock"):
+        if entry.name not in (KEEP, *_WHOLE, "lock"):
             remove(entry)
 
 

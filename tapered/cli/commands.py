@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..analysis import analyze
-from ..conversion import convert_checkpoint, export, plan, push
-from ..conversion.publish import check_login
+from ..checkpoint.publish import check_login, push
+from ..conversion import convert_checkpoint, plan
 from ..data import Data
 from ..errors import TaperedError
+from ..export.command import export
 from ..inference import evaluate, generate
 from ..training import train
 

@@ -1,10 +1,16 @@
-"""The commands and their options. It imports only the standard library, so that `--help` answers at once.
+"""The commands and their options. It imports no other library, so that `--help` answers at once.
 
 An option that is not given is left out of the result, and the library's default applies.
 """
 
 import argparse
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NoReturn
+
+from ..configuration.shape import Shape
+
+Commands = argparse._SubParsersAction
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,16 +47,16 @@ def _depth_or_all(text: str) -> int | str:
     return text if text == "all" else _whole(text)
 
 
-def _add_shape(parser: Parser, default: str = "cosine") -> None:
+_READERS: dict[object, Any] = {float: _number, Sequence[int] | None: _wholes, str | Sequence[int] | None: _sampler}
+
+
+def _add_shape(parser: Parser, **own_defaults: str) -> None:
     add = parser.add_argument_group("shape").add_argument
-    add("--schedule", help=f"cosine, linear, sigmoid, exponential, uniform, measured or keep (default: {default})")
-    add("--start", type=_number, help="the first layer's relative width (default: 1.5)")
-    add("--end", type=_number, help="the last layer's relative width (default: 0.5)")
-    add("--budget", type=_number, help="the sum of the widths, as a multiple of the source's (default: 1)")
-    add("--reverse", action="store_true", help="make the late layers the wide ones")
-    add("--widths", type=_wholes, metavar="W,W,...", help="one width for each layer, in place of a schedule")
-    add("--dwa", metavar="KxP", help="depth-weighted averaging with dilation K and period P, such as 4x5, or none")
-    add("--depth-sampler", type=_sampler, metavar="S", help="uniform, log_uniform, depths such as 8,16, or none")
+    for option in dataclasses.fields(Shape):
+        flag, default = f"--{option.name.replace('_', '-')}", own_defaults.get(option.name, option.default)
+        meaning = option.metadata["help"] + (f" (default: {default})" if default else "")
+        value = {"type": _READERS.get(option.type, str), "metavar": option.metadata["metavar"]}
+        add(flag, help=meaning, **{"action": "store_true"} if option.type is bool else value)
 
 
 def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str = "512") -> Any:
@@ -71,7 +77,7 @@ def _add_compute(parser: Parser, dtype: str = "float32") -> None:
     add("--dtype", help=f"of the arithmetic, such as float32 or bfloat16 (default: {dtype})")
 
 
-def _command(commands: Any, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
+def _command(commands: Commands, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
     parser.add_argument("name", metavar="MODEL", help="a Hub name or a checkpoint's folder")
     if out:
@@ -80,13 +86,13 @@ def _command(commands: Any, name: str, summary: str, out: str | None = None, **o
     return parser
 
 
-def _add_plan(commands: Any) -> None:
+def _add_plan(commands: Commands) -> None:
     parser = _command(commands, "plan", "draw the widths that a conversion would give, from the config alone")
     parser.add_argument("--json", action="store_true", help="print JSON")
     _add_shape(parser)
 
 
-def _add_convert(commands: Any) -> None:
+def _add_convert(commands: Commands) -> None:
     parser = _command(commands, "convert", "give a pretrained checkpoint new widths", "the folder to write")
     add = parser.add_argument
     add("--heal-tokens", type=_whole, metavar="N", help="then distil from the source on N tokens; rerun to resume")
@@ -101,14 +107,14 @@ def _add_convert(commands: Any) -> None:
     _add_compute(parser, "bfloat16 where the hardware has it")
 
 
-def _add_push(commands: Any) -> None:
+def _add_push(commands: Commands) -> None:
     parser = commands.add_parser("push", help="upload a checkpoint to the Hub, in one commit")
     parser.add_argument("folder", metavar="FOLDER")
     parser.add_argument("repo", metavar="REPO", help="such as user/model")
     parser.add_argument("--private", action="store_true", help="make the repository private")
 
 
-def _add_train(commands: Any) -> None:
+def _add_train(commands: Commands) -> None:
     epilog = "Every other option goes to transformers' TrainingArguments, such as --max_steps 100 --learning_rate 1e-4."
     parser = _command(commands, "train", "fine-tune, or train from scratch", "the folder to write", epilog=epilog)
     add = parser.add_argument
@@ -117,14 +123,14 @@ def _add_train(commands: Any) -> None:
     add("--lora", action="store_true", help="train LoRA adapters and DWA, and save them merged and apart")
     add("--lora-rank", type=_whole, metavar="R", help="(default: 16)")
     add("--resume", action="store_true", help="go on from the last checkpoint in OUT")
-    _add_shape(parser, "keep")
+    _add_shape(parser, schedule="keep")
     add = _add_data(parser, "text to train on")
     add("--eval-data", action="append", help="held-out text to score during and after it")
     add("--eval-split", metavar="NAME", help="the split of a Hub data set given as --eval-data (default: validation)")
     _add_compute(parser, "bfloat16 on a GPU, float32 on a CPU")
 
 
-def _add_eval(commands: Any) -> None:
+def _add_eval(commands: Commands) -> None:
     parser = _command(commands, "eval", "measure perplexity at one depth or at all of them")
     parser.add_argument("--depth", type=_depth_or_all, metavar="K", help="a depth, or all (default: the model's own)")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -133,7 +139,7 @@ def _add_eval(commands: Any) -> None:
     _add_compute(parser)
 
 
-def _add_generate(commands: Any) -> None:
+def _add_generate(commands: Commands) -> None:
     parser = _command(commands, "generate", "stream text at a chosen depth")
     add = parser.add_argument
     add("prompt", metavar="PROMPT")
@@ -146,14 +152,14 @@ def _add_generate(commands: Any) -> None:
     _add_compute(parser, "the checkpoint's on a GPU, float32 on a CPU")
 
 
-def _add_export(commands: Any) -> None:
+def _add_export(commands: Commands) -> None:
     out = "the folder to write, or for gguf the file"
     parser = _command(commands, "export", "write a checkpoint for runtimes that know nothing of tapered", out)
     parser.add_argument("--format", choices=("transformers", "gguf"), help="(default: gguf if OUT ends in .gguf)")
     parser.add_argument("--depth", type=_whole, metavar="K", help="keep K layers (default: the model's own depth)")
 
 
-def _add_analyze(commands: Any) -> None:
+def _add_analyze(commands: Commands) -> None:
     out = "the folder for report.html and results.json"
     parser = _command(commands, "analyze", "show what each depth does, and where to exit and cut", out)
     parser.add_argument("--tolerance", type=_number, metavar="NATS", help="the loss an exit may add (default: 0.1)")

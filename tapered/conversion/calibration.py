@@ -1,26 +1,88 @@
-"""Calibration text that the model writes itself."""
+"""The text of a conversion: the data, or else what the source writes itself."""
 
+import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 from transformers import GenerationConfig, StoppingCriteria
 
-from ..data import Split, Tokens
+from ..aliases import Config, Model, Tokenizer
+from ..data import Split, Tokens, tokenize
 from ..devices import Compute
 from ..inference.cost import count_parameters
+from ..inference.losses import exit_losses
 from ..progress import progress
-from .streaming import resident, streamed
+from .options import Options
+from .streaming import BATCH_TOKENS, resident, streamed
 
+_HELD_OUT_TOKENS = 4096
 _CACHE_BYTES = 1 << 29
 _SMALL_MODEL_PARAMETERS = 1 << 28  # a float32 copy takes a GiB, and saves converting each layer for each token
 
 
+class Text:
+    """Data is read at once. Written text waits until a stage asks for it, since a lossless conversion needs none."""
+
+    writer: Model
+    folder: Path | None = None  # keeps written text for a resumed run
+
+    def __init__(self, options: Options, config: Config, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.options, self.compute = options, compute
+        self.samples, self.length = options.window_shape(config)
+        self.held_out, self._split = max(1, _HELD_OUT_TOKENS // self.length), None
+        if options.data is not None:
+            tokens = tokenize(options.data, tokenizer, config.vocab_size)
+            self._split = tokens.split(self.samples, self.length, self.held_out)
+        self.calibration_tokens = self.length * (len(self._split.calibration_starts) if self._split else self.samples)
+
+    @property
+    def is_read(self) -> bool:
+        return self._split is not None
+
+    @property
+    def split(self) -> Split:
+        if self._split is None:
+            held_out = min(self.held_out // 2 + 1, self.samples)
+            count = max(self.samples, math.ceil(self.options.heal_tokens / self.length)) + held_out
+            self._split = as_split(self._written_rows(count), self.samples, held_out)
+        return self._split
+
+    def _written_rows(self, count: int) -> torch.Tensor:
+        saved = self.folder and self.folder / "text.safetensors"
+        if saved and saved.exists():
+            return load_file(saved)["rows"].clone()
+        torch.manual_seed(self.options.seed)
+        rows = write_rows(self.writer, count, self.length, self.compute)
+        if saved:
+            saved.parent.mkdir(parents=True, exist_ok=True)
+            save_file({"rows": rows}, saved)
+        return rows
+
+    def calibration(self) -> torch.Tensor:
+        """The windows for a stage. Each stage starts from the seed, whether or not those before it were resumed."""
+        windows = self.split.calibration
+        torch.manual_seed(self.options.seed)
+        return windows
+
+    def losses(self, model: Model, depths: list[int]) -> dict[int, float]:
+        """On the held-out windows."""
+        batches = self.split.held_out.split(max(1, BATCH_TOKENS // self.split.length))
+        with streamed(model, self.compute.device):
+            return exit_losses(model, progress("Scoring", batches, unit="batch"), depths, self.compute.device)
+
+    def loss(self, model: Model) -> float:
+        return self.losses(model, [model.config.num_hidden_layers])[model.config.num_hidden_layers]
+
+
 class _Tick(StoppingCriteria):
-    def __init__(self, bar: Any) -> None:
+    def __init__(self, bar: tqdm) -> None:
         self.bar = bar
 
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
         self.bar.update(len(input_ids))
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
@@ -31,7 +93,7 @@ def as_split(rows: torch.Tensor, samples: int, held_out: int) -> Split:
     return Split(Tokens(rows.flatten().numpy()), rows.shape[1], starts[:samples], starts[-held_out:])
 
 
-def write_rows(model: Any, rows: int, length: int, compute: Compute) -> torch.Tensor:
+def write_rows(model: Model, rows: int, length: int, compute: Compute) -> torch.Tensor:
     """`(rows, length)` tokens, sampled from the model's own distribution."""
     config, device = model.config, compute.device
     heads = getattr(config, "num_attention_heads", 1)
@@ -69,7 +131,7 @@ def _to(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
     return {name: value.to(device) if torch.is_tensor(value) else value for name, value in kwargs.items()}
 
 
-def _first_tokens(config: Any, rows: int) -> torch.Tensor:
+def _first_tokens(config: Config, rows: int) -> torch.Tensor:
     """The token that starts a document, or random ones for a model that has none."""
     for token in (config.bos_token_id, config.eos_token_id):
         if isinstance(token, int) and 0 <= token < config.vocab_size:

@@ -2,54 +2,57 @@
 
 import os
 import sys
-from typing import Any
+from typing import Unpack
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..checkpoint.card import Origin, describe_call, write_card
-from ..checkpoint.loading import (
-    Name,
-    check_supported,
-    find_tokenizer,
-    load_model,
-    load_tokenizer,
-    own_weights,
-    read_config,
-    rebuild,
-)
+from ..aliases import Model, Name, Tokenizer
+from ..checkpoint.card import describe_call, write_card
+from ..checkpoint.loading import check_supported, load_tokenizer, own_weights, rebuild
 from ..checkpoint.output import SHARD_SIZE, check_output, staged
+from ..checkpoint.source import Source
+from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
-from ..tapering import as_tapered_config
-from .options import Options
+from .options import ConvertOptions, Options
 from .pipeline import Conversion
 from .report import Report
 
 
-def convert(model: Name | PreTrainedModel, schedule: str = "cosine", *, tokenizer: Any = None, **options: Any) -> Any:
-    """Return a tapered causal language model made from a Hub name, a folder or a model, which is left untouched.
+def convert(
+    model: Name | PreTrainedModel,
+    schedule: str = Options.schedule,
+    *,
+    tokenizer: Tokenizer | None = None,
+    **options: Unpack[ConvertOptions],
+) -> Model:
+    """Return a tapered causal language model. The report goes to standard error, and stays in `conversion_report`.
 
-    `options` are the fields of `tapered.conversion.Options`. `tokenizer` is needed only to read `data` for a model
-    that has none at its `name_or_path`. The report goes to standard error, and stays in `conversion_report`.
+    Args:
+        model: A Hub name, a folder, or a model, which is left untouched.
+        schedule: One of `taper`'s, or "measured".
+        tokenizer: Needed only to read `data` for a model that has none at its `name_or_path`.
+        options: The other fields of `tapered.conversion.Options`.
     """
     settings = Options(schedule=schedule, **options)
-    is_name = isinstance(model, str | os.PathLike)
-    config = as_tapered_config(read_config(model) if is_name else _config_of(model))
-    config._attn_implementation = None  # fitting is in float32, which flash attention refuses
-    if settings.data is not None and tokenizer is None:
-        tokenizer = load_tokenizer(model if is_name else model.name_or_path)  # type: ignore[union-attr]
-    conversion = Conversion(config, settings, tokenizer)
-
-    result, report = conversion.run(load_model(model) if is_name else rebuild(model, config))
-    result = own_weights(result)
-    if not isinstance(model, str | os.PathLike):
-        result.to(model.device).set_attn_implementation(model.config._attn_implementation)
+    needs_tokenizer = settings.data is not None and tokenizer is None
+    if isinstance(model, str | os.PathLike):
+        source = Source(model)
+        conversion = Conversion(source.config, settings, source.tokenizer if needs_tokenizer else tokenizer)
+        result, report = conversion.run(source.model)
+        own_weights(result)
+    else:
+        config = as_tapered_config(_config_of(model))
+        config._attn_implementation = None  # fitting is in float32, which flash attention refuses
+        conversion = Conversion(config, settings, load_tokenizer(model.name_or_path) if needs_tokenizer else tokenizer)
+        result, report = conversion.run(rebuild(model, config))
+        own_weights(result).to(model.device).set_attn_implementation(model.config._attn_implementation)
     result.conversion_report = report
     print(report, file=sys.stderr)
     return result
 
 
-def _config_of(model: Any) -> Any:
+def _config_of(model: PreTrainedModel) -> PreTrainedConfig:
     if not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None):
         raise TaperedError(
             "Give a Hub name, a folder or a transformers model. Merge a PEFT adapter into its base first."
@@ -63,24 +66,30 @@ def _config_of(model: Any) -> Any:
 
 
 def convert_checkpoint(
-    name: Name, out: Name, *, overwrite: bool = False, command: str | None = None, **options: Any
+    name: Name,
+    out: Name,
+    *,
+    schedule: str = Options.schedule,
+    overwrite: bool = False,
+    command: str | None = None,
+    **options: Unpack[ConvertOptions],
 ) -> Report:
-    """Convert from disk to disk, a layer at a time, and write the tokenizer, the licence and a model card too.
+    """`convert` from disk to disk, a layer at a time. It writes the tokenizer, the licence and a model card too.
 
-    `out` appears whole or not at all. `command` is what the card gives as the way to make it again.
+    Args:
+        name: A Hub name or a folder.
+        out: The folder to write, which `overwrite` allows to hold files.
+        command: What the card gives as the way to make it again.
     """
-    settings = Options(**options)
-    folder = check_output(out, [name, *local_paths(settings.data)], overwrite)
-    config = as_tapered_config(read_config(name))
-    tokenizer = find_tokenizer(name) if settings.data is None else load_tokenizer(name)
-    conversion = Conversion(config, settings, tokenizer, folder)
-    source, origin = load_model(name), Origin.of(name)
-
+    settings = Options(schedule=schedule, **options)
+    folder, source = check_output(out, [name, *local_paths(settings.data)], overwrite), Source(name)
+    tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
+    conversion, origin = Conversion(source.config, settings, tokenizer, folder), source.origin
     with staged(folder, overwrite) as result:
-        model, report = conversion.run(source, result.parent)
+        model, report = conversion.run(source.model, result.parent)
         model.save_pretrained(result, max_shard_size=SHARD_SIZE)
         if tokenizer is not None:
             tokenizer.save_pretrained(result)
-        command = command or describe_call("tapered.convert_checkpoint", name, out, **options)
+        command = command or describe_call("tapered.convert_checkpoint", name, out, schedule=schedule, **options)
         write_card(result, str(out), model.config, origin, command, str(report))
     return report

@@ -1,10 +1,9 @@
 """The language-model head, as the judge of which errors matter."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
+from ..aliases import Model
 from ..devices import Compute
 
 _ROWS = 256  # logits for this many tokens at a time
@@ -15,7 +14,7 @@ _ALWAYS_DRAWN = 2**-14  # a token with this share of the predictions is in every
 class Head:
     """Works on normed states `(tokens, hidden)`. It skips any soft cap: logits that match before it match after."""
 
-    def __init__(self, model: Any, compute: Compute) -> None:
+    def __init__(self, model: Model, compute: Compute) -> None:
         weight = model.get_output_embeddings().weight.detach().to(compute.device, compute.dtype, copy=True)
         slope = model.config.family.scale_logits(torch.tensor(1e-3), model.config).item() / 1e-3
         # Softmax ignores what all rows share, and bfloat16 would spend its precision on it.

@@ -1,17 +1,30 @@
 """The options of a conversion."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+from ..aliases import Config
+from ..configuration.shape import Shape, ShapeOptions
+from ..configuration.tapering import shaped
 from ..data import DataLike, window_length
 from ..errors import TaperedError, check_count
-from ..tapering import DEFAULT_END, DEFAULT_START, taper
+
+
+class ConvertOptions(ShapeOptions, total=False):
+    """The types of `Options`' fields as keywords."""
+
+    data: DataLike | None
+    samples: int | None
+    seq_len: int | None
+    heal_tokens: int
+    exit_lens: bool
+    seed: int
+    device: str | None
+    dtype: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The fields from `schedule` to `depth_sampler` are `taper`'s, and `schedule` may also be "measured".
+class Options(Shape):
+    """A shape, whose `schedule` may also be "measured", and how to reach it.
 
     Args:
         data: Text to calibrate and heal on. With none, the model writes its own.
@@ -24,14 +37,6 @@ class Options:
         dtype: Of the arithmetic while fitting, not of the result. The default is bfloat16 where the hardware has it.
     """
 
-    schedule: str = "cosine"
-    start: float = DEFAULT_START
-    end: float = DEFAULT_END
-    budget: float = 1.0
-    reverse: bool = False
-    widths: Sequence[int] | None = None
-    dwa: str | None = None
-    depth_sampler: str | Sequence[int] | None = None
     data: DataLike | None = None
     samples: int | None = None
     seq_len: int | None = None
@@ -51,18 +56,16 @@ class Options:
     def is_measured(self) -> bool:
         return self.schedule == "measured"
 
-    def window_shape(self, config: Any) -> tuple[int, int]:
+    def window_shape(self, config: Config) -> tuple[int, int]:
         """The number and length of the calibration windows. Written text is dear, and short rows are cheaper."""
         samples, length = (96, 128) if self.data is None else (64, 512)
         return self.samples or samples, window_length(self.seq_len, config, length)
 
-    def target(self, config: Any) -> Any:
+    def target(self, config: Config) -> Config:
         """The result's config. For the measured schedule it has the right total, spread evenly for now."""
-        shape = {name: getattr(self, name) for name in ("start", "end", "reverse", "widths")}
-        if self.is_measured and shape != {name: getattr(Options, name) for name in shape}:
+        if self.is_measured and self.changes("start", "end", "reverse", "widths"):
             raise TaperedError("The measured schedule finds its own shape. Drop start, end, reverse and widths.")
-        schedule = "uniform" if self.is_measured else self.schedule
-        target = taper(config, schedule, budget=self.budget, dwa=self.dwa, depth_sampler=self.depth_sampler, **shape)
+        target = shaped(config, replace(self, schedule="uniform") if self.is_measured else self)
         target.exit_lens = target.exit_lens or self.exit_lens
         target.depth_sampler_unused |= target.depth_sampler not in (None, config.depth_sampler)
         return target

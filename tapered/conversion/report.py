@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from ..inference.losses import perplexity
-from .planning import Plan
+from .sizing.planning import Plan
 
 _NOTICEABLE_NATS = 0.001
 

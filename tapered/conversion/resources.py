@@ -2,10 +2,10 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from ..aliases import Config
 from ..checkpoint.output import existing_parent
 from ..devices import CPU, require_memory, require_room
 from ..inference.cost import count_parameters, empty_model
@@ -13,7 +13,7 @@ from .options import Options
 
 
 def check_resources(
-    source: Any, target: Any, options: Options, tokens: int, device: torch.device, out: Path | None
+    source: Config, target: Config, options: Options, tokens: int, device: torch.device, out: Path | None
 ) -> None:
     """The estimates are lower bounds, so that nothing which would have fitted is refused."""
     model, itemsize = empty_model(target), (source.dtype or torch.float32).itemsize

@@ -5,20 +5,22 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from ..aliases import Model
 from ..devices import Compute
 from ..errors import TaperedError
-from ..layers import DepthPass
+from ..modeling.modeling_tapered import DepthPass
 
 BATCH_TOKENS = 1024
+Part = TypeVar("Part", bound=nn.Module)
 
 
-def working_copy(module: nn.Module, compute: Compute) -> Any:
+def working_copy(module: Part, compute: Compute) -> Part:
     return copy.deepcopy(module).to(compute.device, torch.float32).requires_grad_(False)
 
 
@@ -36,7 +38,7 @@ def resident(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def streamed(model: Any, device: torch.device) -> Iterator[None]:
+def streamed(model: Model, device: torch.device) -> Iterator[None]:
     """Make each part of `model` resident for the length of its own call."""
     body = model.base_model
     parts = [part for part in body.children() if part is not body.decoder_layers]
@@ -66,7 +68,7 @@ class _Recorder(DepthPass):
 class LayerStream:
     """The states of a set of equal windows, moved through the model one layer at a time. They wait on the CPU."""
 
-    def __init__(self, model: Any, windows: torch.Tensor, compute: Compute) -> None:
+    def __init__(self, model: Model, windows: torch.Tensor, compute: Compute) -> None:
         self.compute, self.depth = compute, 0
         body = model.base_model
         layers = len(body.decoder_layers)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ..aliases import Tokenizer
 from ..errors import TaperedError
 from .files import Row, is_chat
 
@@ -18,7 +19,7 @@ def has_content(row: Row) -> bool:
     return any(value not in (None, "", []) for value in row.values())
 
 
-def row_texts(rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Any) -> Iterator[str]:
+def row_texts(rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Tokenizer) -> Iterator[str]:
     """The text of each row that has any."""
     columns: Sequence[str] = ()
     for number, row in enumerate(rows, 1):
@@ -48,7 +49,7 @@ def _choose_columns(row: Row, text_columns: Sequence[str]) -> Sequence[str]:
     return choices[0]
 
 
-def _render(values: list[Any], number: int, tokenizer: Any) -> str:
+def _render(values: list[Any], number: int, tokenizer: Tokenizer) -> str:
     if values and all(map(is_chat, values)):
         if not getattr(tokenizer, "chat_template", None):
             raise TaperedError("It holds chat rows, and the tokenizer has no chat template. Give plain text instead.")

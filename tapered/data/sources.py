@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
 from . import files
 from .rows import has_content, row_texts, wanted_names
@@ -46,7 +47,7 @@ class Data:
         """One for each file or data set."""
         return [replace(self, sources=[part]) for source in self.sources for part in _expand(source)]
 
-    def documents(self, tokenizer: Any) -> Iterator[Document]:
+    def documents(self, tokenizer: Tokenizer) -> Iterator[Document]:
         """A text file is one document, and so is each row of anything else."""
         for part in self.parts():
             if _is_text_file(source := part.sources[0]):

@@ -5,11 +5,11 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
+from ..aliases import Config, Tokenizer
 from ..errors import TaperedError, check_count
 from ..progress import progress
 from .sources import Data, DataLike, Document
@@ -87,13 +87,13 @@ class Split:
         return starts[(np.abs(starts[:, None] - self.held_out_starts) >= self.length).all(axis=1)]
 
 
-def window_length(seq_len: int | None, config: Any, default: int = 512) -> int:
+def window_length(seq_len: int | None, config: Config, default: int = 512) -> int:
     """The length asked for, if the model has that many positions, or else a default that it has."""
     limit = config.max_position_embeddings
     return min(default, limit) if seq_len is None else check_count("seq_len", seq_len, low=2, high=limit)
 
 
-def tokenize(data: DataLike | Tokens, tokenizer: Any, vocab_size: int) -> Tokens:
+def tokenize(data: DataLike | Tokens, tokenizer: Tokenizer, vocab_size: int) -> Tokens:
     """Read all of `data` into a temporary file, with an end-of-sequence token between documents."""
     if isinstance(data, Tokens):
         return data
@@ -121,7 +121,7 @@ def tokenize(data: DataLike | Tokens, tokenizer: Any, vocab_size: int) -> Tokens
         return Tokens(np.memmap(file, dtype=np.uint32, mode="r", shape=(count,)), first_token)
 
 
-def _encode(documents: Iterator[Document], tokenizer: Any, bos: int | None) -> Iterator[list[int]]:
+def _encode(documents: Iterator[Document], tokenizer: Tokenizer, bos: int | None) -> Iterator[list[int]]:
     eos = tokenizer.eos_token_id
     pieces = ((index == 0, piece) for document in documents for index, piece in enumerate(_pieces(document)))
     previous = eos

@@ -1,15 +1,15 @@
 """The parameters and arithmetic that each depth uses, from the config alone."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
-from ..modeling import model_class
+from ..aliases import Config, Model
+from ..configuration.families import model_class
 
 
-def empty_model(config: Any) -> Any:
+def empty_model(config: Config) -> Model:
     """A causal language model with shapes and no storage."""
     with torch.device("meta"):
         return model_class(config.family, "ForCausalLM")(config)
@@ -25,7 +25,7 @@ class Cost:
     flops_per_token: int  # two for each weight that multiplies; attention scores depend on length and are left out
 
 
-def depth_costs(model: Any) -> list[Cost]:
+def depth_costs(model: Model) -> list[Cost]:
     """The cost of each exit, for depths 1 to L."""
     body, config = model.base_model, model.config
     layers = body.decoder_layers

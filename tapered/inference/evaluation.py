@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.loading import Name, chosen_depth, load_model, load_tokenizer, read_config
+from ..aliases import Name
+from ..checkpoint.loading import chosen_depth
+from ..checkpoint.source import Source
 from ..data import DataLike, tokenize, window_length
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count
@@ -58,24 +60,28 @@ def evaluate(
     device: str | None = None,
     dtype: str | None = None,
 ) -> Evaluation:
-    """Score a stock or tapered checkpoint at one depth, or at `"all"` of them in one pass.
+    """Score a stock or tapered checkpoint on `data`.
 
-    It reads `samples` evenly spaced windows of `seq_len` tokens. With no `samples` it reads all of the text.
+    Args:
+        name: A Hub name or a folder.
+        depth: An exit, or "all" for each of them from one pass. The default is the model's own depth.
+        samples: Read this many evenly spaced windows of `seq_len` tokens, and not all of the text.
+        device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
-    config = read_config(name)
+    source = Source(name, pick_dtype(dtype, torch.float32))
+    config, place = source.config, pick_device(device)
     chosen = chosen_depth(config, None if depth == "all" else depth)
     depths = range(1, config.num_hidden_layers + 1) if depth == "all" else [chosen]
-    place, precision = pick_device(device), pick_dtype(dtype, torch.float32)
     length = window_length(seq_len, config)
     samples = None if samples is None else check_count("samples", samples)
-    tokens = tokenize(data, load_tokenizer(name), config.vocab_size)
+    tokens = tokenize(data, source.tokenizer, config.vocab_size)
     length = min(length, len(tokens))
     starts, size = tokens.spread(samples, length), max(1, _BATCH_TOKENS // length)
     groups = [starts[first : first + size] for first in range(0, len(starts), size)]
     if samples is None and len(tokens) % length > 1:
         groups.append(starts[-1:] + length)  # the shorter window at the end
 
-    model = load_model(name, precision).to(place)
+    model = source.model.to(place)
     if depth != "all":
         model.warn_if_untrained(chosen)
     batches = (tokens.windows(group, length) for group in progress("Scoring", groups, unit="batch"))

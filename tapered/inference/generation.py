@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from ..checkpoint.loading import Name, chosen_depth, load_model, load_tokenizer, read_config
+from ..aliases import Name, Tokenizer
+from ..checkpoint.loading import chosen_depth
+from ..checkpoint.source import Source
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, check_positive
 
@@ -27,7 +29,7 @@ class Generation:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Tokenizer, on_text: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.on_text = on_text
 
@@ -51,9 +53,15 @@ def generate(
 ) -> Generation:
     """Continue `prompt`, or answer it if the tokenizer has a chat template and `raw` is off.
 
-    With `draft_depth`, that exit drafts and full depth verifies. `on_text` gets each piece of text as it is ready.
+    Args:
+        name: A Hub name or a folder.
+        depth: The layers to run. With `draft_depth`, that exit drafts and full depth verifies.
+        max_new_tokens: The most to write, at `temperature` (0 is greedy) and from `seed`.
+        device: The default is a GPU if there is one, where `dtype` is by default the checkpoint's.
+        on_text: Gets each piece of text as it is ready.
     """
-    config, tokenizer = read_config(name), load_tokenizer(name)
+    source = Source(name)
+    config, tokenizer = source.config, source.tokenizer
     depth = chosen_depth(config, depth)
     settings: dict[str, Any] = {"exit_depth": depth}
     if draft_depth is not None:
@@ -76,7 +84,8 @@ def generate(
     torch.manual_seed(check_count("seed", seed, low=0, high=2**32 - 1))
 
     place = pick_device(device)
-    model = load_model(name, pick_dtype(dtype, torch.float32 if place.type == "cpu" else config.dtype)).to(place)
+    source.dtype = pick_dtype(dtype, torch.float32 if place.type == "cpu" else config.dtype)
+    model = source.model.to(place)
     model.generation_config.max_length = None
     if model.generation_config.pad_token_id is None:
         settings["pad_token_id"] = tokenizer.eos_token_id
@@ -86,7 +95,7 @@ def generate(
     return Generation(tokenizer.decode(new, skip_special_tokens=True), len(new), time.perf_counter() - started, depth)
 
 
-def _prompt_ids(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+def _prompt_ids(tokenizer: Tokenizer, prompt: str, raw: bool) -> list[int]:
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]

@@ -1,17 +1,18 @@
 """Next-token loss at any set of depths, from one pass."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
+
+from ..aliases import Model
 
 _LOGIT_ROWS = 1024  # logits are large
 
 
 @torch.no_grad()
 def exit_losses(
-    model: Any, batches: Iterable[torch.Tensor], depths: Sequence[int], device: torch.device | None = None
+    model: Model, batches: Iterable[torch.Tensor], depths: Sequence[int], device: torch.device | None = None
 ) -> dict[int, float]:
     """The mean loss in nats of each exit in `depths`, over batches of token ids `(batch, tokens)`."""
     totals, count = dict.fromkeys(depths, 0.0), 0

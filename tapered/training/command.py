@@ -1,5 +1,6 @@
 """`tapered train`."""
 
+import contextlib
 import copy
 import hashlib
 import math
@@ -9,20 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import AutoModelForCausalLM, TrainingArguments, set_seed
 
+from ..aliases import Config, Model, Name, Tokenizer
 from ..checkpoint.card import Origin, describe_call, write_card
-from ..checkpoint.loading import (
-    Name,
-    find_tokenizer,
-    fingerprint,
-    load_model,
-    load_tokenizer,
-    own_weights,
-    read_config,
-    rebuild,
-)
+from ..checkpoint.loading import fingerprint, load_model, load_tokenizer, own_weights, rebuild
 from ..checkpoint.output import SHARD_SIZE
+from ..checkpoint.source import Source
 from ..data import DataLike, local_paths, tokenize, window_length
 from ..devices import require_memory
 from ..errors import TaperedError
@@ -49,12 +43,17 @@ def train(
 ) -> TrainingReport | None:
     """Train a checkpoint on packed text, and save it with a model card. Only the main process returns a report.
 
-    `options` are the fields of `tapered.training.options.Options` and of `TrainingArguments`. They override those in
-    a recipe. Trainer's checkpoints go in `out`, and `resume` goes on from the last.
+    Args:
+        name: A Hub name, a folder, or with `from_scratch` a recipe file.
+        out: The folder for the result and Trainer's checkpoints, which `overwrite` allows to hold files.
+        data: The text to train on.
+        resume: Go on from the last checkpoint in `out`.
+        command: What the card gives as the way to make it again.
+        options: The fields of `tapered.training.options.Options` and of `TrainingArguments`. They override a recipe's.
     """
-    source_config = read_config(name)
-    settings, trainer_options = Options.split(pop_recipe(source_config) | options)
-    config = settings.target(source_config)
+    source = Source(name, torch.float32)
+    settings, trainer_options = Options.split(pop_recipe(source.config) | options)
+    config = settings.target(source.config)
     if os.path.isfile(name) and not settings.from_scratch:
         raise TaperedError(f"{name} is a config or a recipe, with no weights. Pass --from-scratch.")
     inputs = [name, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
@@ -67,52 +66,60 @@ def train(
         needed = (4 if settings.lora else 16) * count_parameters(empty_model(config))
         require_memory("Training", needed, arguments.device, "Use --lora, a smaller model or several devices.")
 
-    tokenizer = _tokenizer(name, data, config, settings)
-    length = window_length(settings.seq_len, config)
-    windows, held_out = (
-        None if text is None else PackedWindows.of(tokenize(text, tokenizer, config.vocab_size), length)
-        for text in (data, settings.eval_data)
-    )
-    assert windows is not None
-    if held_out is not None and np.array_equal(held_out.tokens.ids, windows.tokens.ids):
-        raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
+    with folder.staged() if arguments.should_save else contextlib.nullcontext() as result:
+        tokenizer = _tokenizer(source, data, config, settings)
+        origin = Origin() if settings.from_scratch else source.origin
+        report = _run(_trainer(source, data, config, settings, arguments, tokenizer, folder), folder)
+        if result is None:
+            return None
+        final = _final_model(source, config, settings, folder.staging / "trained", result)
+        final.save_pretrained(result, max_shard_size=SHARD_SIZE)
+        tokenizer.save_pretrained(result)
+        command = command or describe_call("tapered.train", name, out, data=data, **options)
+        write_card(result, str(out), final.config, origin, command, str(report))
+    return report
+
+
+def _trainer(
+    source: Source,
+    data: DataLike,
+    config: Config,
+    settings: Options,
+    arguments: TrainingArguments,
+    tokenizer: Tokenizer,
+    folder: RunFolder,
+) -> TaperedTrainer:
+    length, held_out = window_length(settings.seq_len, config), None
+    windows = PackedWindows.of(tokenize(data, tokenizer, config.vocab_size), length)
+    if settings.eval_data is not None:
+        held_out = PackedWindows.of(tokenize(settings.eval_data, tokenizer, config.vocab_size), length)
+        if np.array_equal(held_out.tokens.ids, windows.tokens.ids):
+            raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
 
     set_seed(arguments.seed)
-    model = _starting_model(name, config, settings)
+    model = _starting_model(source, config, settings)
     job = _describe_job(model, settings, windows, arguments)
     folder.check_same_job(job)
-    origin = Origin() if settings.from_scratch else Origin.of(name)
     model = add_adapters(model, settings.lora_rank) if settings.lora else model
     arguments.distributed_state.wait_for_everyone()  # every process has checked the folder before one writes to it
     if arguments.should_save:
         folder.begin(job)
-    trainer = TaperedTrainer(model=model, args=arguments, train_dataset=windows, eval_dataset=held_out)
-    trainer.add_callback(TokenizerSaver(tokenizer))
-    report = _run(trainer, folder, config.depth_sampler is not None)
-    if not arguments.should_save:
-        return None
-
-    del trainer, model
-    result = folder.staging / "result"
-    final = _final_model(name, config, settings, folder.staging / "trained", result)
-    final.save_pretrained(result, max_shard_size=SHARD_SIZE)
-    tokenizer.save_pretrained(result)
-    command = command or describe_call("tapered.train", name, out, data=data, **options)
-    write_card(result, str(out), final.config, origin, command, str(report))
-    folder.finish(result)
-    return report
+    callbacks = [TokenizerSaver(tokenizer)]
+    return TaperedTrainer(model, arguments, train_dataset=windows, eval_dataset=held_out, callbacks=callbacks)
 
 
-def _tokenizer(name: Name, data: DataLike, config: Any, settings: Options) -> Any:
+def _tokenizer(source: Source, data: DataLike, config: Config, settings: Options) -> Tokenizer:
     if not settings.from_scratch:
-        return load_tokenizer(name)
-    given = find_tokenizer(name) if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+        return source.tokenizer
+    given = source.find_tokenizer() if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
     tokenizer = train_tokenizer(data, config.vocab_size) if given is None else given
     adopt_special_tokens(config, tokenizer)
     return tokenizer
 
 
-def _describe_job(model: Any, settings: Options, windows: PackedWindows, arguments: Any) -> dict[str, Any]:
+def _describe_job(
+    model: Model, settings: Options, windows: PackedWindows, arguments: TrainingArguments
+) -> dict[str, Any]:
     """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
     config = model.config
     return {
@@ -126,17 +133,17 @@ def _describe_job(model: Any, settings: Options, windows: PackedWindows, argumen
     }
 
 
-def _windows_per_step(arguments: Any) -> int:
+def _windows_per_step(arguments: TrainingArguments) -> int:
     return arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
 
 
-def _starting_model(name: Name, config: Any, settings: Options) -> Any:
+def _starting_model(source: Source, config: Config, settings: Options) -> Model:
     if settings.from_scratch:
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
-    return own_weights(rebuild(load_model(name, torch.float32), copy.deepcopy(config)))
+    return own_weights(rebuild(source.model, copy.deepcopy(config)))
 
 
-def _run(trainer: TaperedTrainer, folder: RunFolder, is_telescopic: bool) -> TrainingReport:
+def _run(trainer: TaperedTrainer, folder: RunFolder) -> TrainingReport:
     metrics = trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint)).metrics
     if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
         raise TaperedError("Training diverged: the weights are not finite. Lower the learning rate.")
@@ -150,13 +157,14 @@ def _run(trainer: TaperedTrainer, folder: RunFolder, is_telescopic: bool) -> Tra
     epochs, steps = divmod(state.global_step, math.ceil(len(windows) / per_step))
     logged = [entry["loss"] for entry in state.log_history if "loss" in entry] or [metrics["train_loss"]]
     tokens = (epochs * len(windows) + steps * per_step) * windows.length
+    is_telescopic = trainer.model.config.depth_sampler is not None
     return TrainingReport(state.global_step, tokens, metrics["train_runtime"], logged[-1], is_telescopic, eval_loss)
 
 
-def _final_model(name: Name, config: Any, settings: Options, trained: Path, result: Path) -> Any:
+def _final_model(source: Source, config: Config, settings: Options, trained: Path, result: Path) -> Model:
     """Read back from what Trainer saved, since under FSDP no process holds the whole model."""
     if settings.lora:
-        model = merge_adapters(_starting_model(name, config, settings), trained)
+        model = merge_adapters(_starting_model(source, config, settings), trained)
         (result / "adapter").mkdir(parents=True)
         for file in trained.glob("adapter_*"):
             file.rename(result / "adapter" / file.name)

@@ -1,12 +1,12 @@
 """LoRA on every linear layer, with DWA trained beside it."""
 
 from pathlib import Path
-from typing import Any
 
+from ..aliases import Model
 from ..errors import check_count, require
 
 
-def add_adapters(model: Any, rank: int) -> Any:
+def add_adapters(model: Model, rank: int) -> Model:
     peft = require("peft", extra="lora")
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -19,5 +19,5 @@ def add_adapters(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, settings)
 
 
-def merge_adapters(model: Any, adapter: Path) -> Any:
+def merge_adapters(model: Model, adapter: Path) -> Model:
     return require("peft", extra="lora").PeftModel.from_pretrained(model, str(adapter)).merge_and_unload()

@@ -1,21 +1,21 @@
 """The options of a training run that are ours and not Trainer's."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint.loading import Name
+from ..aliases import Config, Name
+from ..configuration.shape import Shape
+from ..configuration.tapering import shaped
 from ..data import DataLike
 from ..errors import TaperedError
-from ..tapering import taper
 
-_SHAPE = ("schedule", "start", "end", "budget", "reverse", "widths")
+_WIDTH_OPTIONS = {field.name for field in dataclasses.fields(Shape)} - {"schedule", "dwa", "depth_sampler"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The fields from `schedule` to `depth_sampler` are `taper`'s. With none of them, the model keeps its shape.
+class Options(Shape):
+    """A shape, and how to train it.
 
     Args:
         from_scratch: Take only the config, and draw new weights.
@@ -26,14 +26,7 @@ class Options:
         dtype: Of the arithmetic. The weights at work are float32, and are saved in the source's dtype.
     """
 
-    schedule: str | None = None
-    start: float | None = None
-    end: float | None = None
-    budget: float | None = None
-    reverse: bool | None = None
-    widths: Sequence[int] | None = None
-    dwa: str | None = None
-    depth_sampler: str | Sequence[int] | None = None
+    schedule: str | None = None  # type: ignore[assignment]
     from_scratch: bool = False
     tokenizer: Name | None = None
     lora: bool = False
@@ -45,23 +38,25 @@ class Options:
 
     @classmethod
     def split(cls, given: dict[str, Any]) -> tuple["Options", dict[str, Any]]:
-        """Our options, and those that remain for Trainer."""
+        """Our options, and those that remain for Trainer. With no option for the widths, they stay as they are."""
         ours = {field.name for field in dataclasses.fields(cls)}
-        options = cls(**{name: value for name, value in given.items() if name in ours})
+        chosen: dict[str, Any] = {name: value for name, value in given.items() if name in ours and value is not None}
+        chosen.setdefault("schedule", Shape.schedule if chosen.keys() & _WIDTH_OPTIONS else None)
+        options = cls(**chosen)
         if "lora_rank" in given and not options.lora:
             raise TaperedError("--lora-rank describes --lora. Give both, or neither.")
         rate = 1e-3 if options.from_scratch else 5e-4 if options.lora else 1e-4
         return options, {"learning_rate": rate} | {name: value for name, value in given.items() if name not in ours}
 
-    def target(self, config: Any) -> Any:
+    def target(self, config: Config) -> Config:
         """The config of the model to train."""
-        shape = {name: value for name in _SHAPE if (value := getattr(self, name)) is not None}
+        schedule = self.schedule or (Shape.schedule if self.changes(*_WIDTH_OPTIONS) else "keep")
         if self.from_scratch and self.lora:
             raise TaperedError("LoRA adapts trained weights, and --from-scratch has none. Give one of the two.")
-        if shape not in ({}, {"schedule": "keep"}) and not self.from_scratch:
+        if (schedule != "keep" or self.changes(*_WIDTH_OPTIONS)) and not self.from_scratch:
             raise TaperedError("Fine-tuning keeps the widths. Run `tapered convert` first, or pass --from-scratch.")
         if self.tokenizer is not None and not self.from_scratch:
             raise TaperedError("A trained model needs its own tokenizer. Drop --tokenizer, or pass --from-scratch.")
-        target = taper(config, dwa=self.dwa, depth_sampler=self.depth_sampler, **shape or {"schedule": "keep"})
+        target = shaped(config, dataclasses.replace(self, schedule=schedule))
         target.depth_sampler_unused = False
         return target

@@ -1,12 +1,13 @@
 """A run's folder: the checkpoints from which a killed run goes on, and the result that joins them."""
 
+import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.loading import Name
-from ..checkpoint.output import check_output, remove
+from ..aliases import Name
+from ..checkpoint.output import check_output, remove, staged, work_folder
 from ..errors import TaperedError
 
 
@@ -33,7 +34,7 @@ class RunFolder:
                 f"The output {out} already holds a run. Pass --resume or --overwrite, or choose another."
             )
         self.path = check_output(out, inputs, overwrite or is_run)
-        self.staging, self._job_file = self.path / ".partial", self.path / ".job.json"
+        self.staging, self._job_file = work_folder(self.path), self.path / ".job.json"
         self.checkpoint = last_whole_checkpoint(self.path) if resume else None
         self._earlier = json.loads(self._job_file.read_text()) if is_run and resume else None
         self._overwrite = self._earlier["overwrite"] if self._earlier else overwrite
@@ -51,16 +52,10 @@ class RunFolder:
             for stale in self.path.glob("checkpoint-*"):
                 remove(stale)
             self._job_file.write_text(json.dumps(job | {"overwrite": self._overwrite}))
-        remove(self.staging)
 
-    def finish(self, result: Path) -> None:
-        """Move the result's files in. The config goes first and comes last, so no half of a checkpoint loads."""
-        remove(self.path / "config.json")
-        stale = self.path.glob("[!.]*" if self._overwrite else "model*.safetensors*")
-        for entry in [entry for entry in stale if not entry.match("checkpoint-*") and entry.name != "runs"]:
-            remove(entry)
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """The usual output, but Trainer's files stay, and so does all else unless the run began with --overwrite."""
+        with staged(self.path, True, ("checkpoint-*", "runs") if self._overwrite else ("*",)) as result:
+            yield result
         self._job_file.write_text(json.dumps(json.loads(self._job_file.read_text()) | {"overwrite": False}))
-        for entry in sorted(result.iterdir(), key=lambda entry: entry.name == "config.json"):
-            remove(self.path / entry.name)
-            entry.rename(self.path / entry.name)
-        remove(self.staging)

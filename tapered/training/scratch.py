@@ -6,21 +6,22 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from ..aliases import Config
 from ..data import Data, DataLike
 from ..errors import TaperedError
 
 _END = "<|endoftext|>"
 
 
-def pop_recipe(config: Any) -> dict[str, Any]:
+def pop_recipe(config: Config) -> dict[str, Any]:
     """A recipe is a config file whose `recipe` entry holds options of `train`."""
-    recipe = vars(config).pop("recipe", {})
+    recipe = config.__dict__.pop("recipe", {})
     if not isinstance(recipe, dict):
         raise TaperedError('The config\'s recipe is not a set of options. Write it as {"learning_rate": 0.001}.')
     return recipe
 
 
-def train_tokenizer(data: DataLike, vocab_size: int) -> Any:
+def train_tokenizer(data: DataLike, vocab_size: int) -> PreTrainedTokenizerFast:
     """A byte-level BPE of at most `vocab_size` tokens."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size <= len(alphabet):
@@ -38,7 +39,7 @@ def train_tokenizer(data: DataLike, vocab_size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
 
 
-def adopt_special_tokens(config: Any, tokenizer: Any) -> None:
+def adopt_special_tokens(config: Config, tokenizer: PreTrainedTokenizerFast) -> None:
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     # An embedding at the padding index never trains, so the end token must not double as it.
     config.pad_token_id = None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id

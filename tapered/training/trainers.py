@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..aliases import Model, Tokenizer
 from ..checkpoint.loading import quiet
-from ..telescopic import draw_depth
+from ..modeling.telescopic_tapered import draw_depth
 
 
 class TaperedTrainer(Trainer):
@@ -35,10 +36,10 @@ class TaperedTrainer(Trainer):
 class TokenizerSaver(TrainerCallback):
     """Makes each checkpoint usable alone. Given the tokenizer itself, Trainer would change the config's token ids."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.should_save:
             self.tokenizer.save_pretrained(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
@@ -52,9 +53,9 @@ class TelescopicTrainerMixin:
         class TelescopicSFTTrainer(TelescopicTrainerMixin, SFTTrainer): ...
     """
 
-    model: Any
+    model: Model
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
+    def compute_loss(self, model: Model, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
         own_loss, config = super().compute_loss, self.model.config  # type: ignore[misc]
         if not model.training or config.depth_sampler is None:
             return own_loss(model, inputs, return_outputs=return_outputs, **kwargs)

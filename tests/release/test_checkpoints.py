@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-import cli
+import commands
 import pytest
 import tiny
 from safetensors.torch import load_file
@@ -85,7 +85,7 @@ def test_without_the_package_a_download_loads_and_so_does_one_saved_over_it(tmp_
         folders.append(over := download(name, tmp_path / f"over-{name}"))
         break_old_code(over)
         AutoModelForCausalLM.from_pretrained(WITH_CODE / name).save_pretrained(over)
-    printed = cli.process([sys.executable, "-c", cli.WITHOUT_PACKAGE + CHECK_ALONE, *folders])
+    printed = commands.process([sys.executable, "-c", commands.WITHOUT_PACKAGE + CHECK_ALONE, *folders])
     assert printed.count("checked") == 2 * len(folders)
 
 
@@ -93,7 +93,7 @@ def test_without_the_package_a_download_loads_and_so_does_one_saved_over_it(tmp_
 def test_overwriting_a_download_leaves_only_code_that_is_in_use(command, source, text_file, tmp_path):
     out = download("gpt2", tmp_path / "out")
     options = {"convert": ["--schedule", "keep"], "train": ["--data", text_file, "--max_steps", 1], "export": []}
-    cli.succeed(command, source, out, "--overwrite", *options[command])
+    commands.succeed(command, source, out, "--overwrite", *options[command])
     tiny.tapered_model().save_pretrained(tmp_path / "fresh")
     fresh = set() if command == "export" else {file.name for file in (tmp_path / "fresh").glob("*.py")}
     assert {file.name for file in out.glob("*.py")} == fresh
@@ -105,4 +105,4 @@ def test_a_newer_format_gets_a_clear_error(tmp_path):
     (folder / "config.json").write_text(json.dumps(config | {"tapered_format_version": 99, "dwa_period": "new"}))
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
         AutoModelForCausalLM.from_pretrained(folder)
-    assert "format version 99" in cli.refuse(tmp_path, "plan", folder)
+    assert "format version 99" in commands.refuse(tmp_path, "plan", folder)

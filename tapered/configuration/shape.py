@@ -1,0 +1,44 @@
+"""The shape options, for every function and command. The parser reads them, so this imports no other library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+
+def _option(default: object, meaning: str, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"help": meaning, "metavar": metavar})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What to make of a model. `start` and `end` give a shape, which is then scaled to the budget.
+
+    With `dwa` or `depth_sampler` left at `None`, the source's setting stays.
+    """
+
+    schedule: str = _option("cosine", "cosine, linear, sigmoid, exponential, uniform, measured or keep")
+    start: float = _option(1.5, "the first layer's relative width")
+    end: float = _option(0.5, "the last layer's relative width")
+    budget: float = _option(1.0, "the sum of the widths, as a multiple of the source's")
+    reverse: bool = _option(False, "make the late layers the wide ones")
+    widths: Sequence[int] | None = _option(None, "one width for each layer, in place of a schedule", "W,W,...")
+    dwa: str | None = _option(
+        None, "depth-weighted averaging with dilation K and period P, such as 4x5, or none", "KxP"
+    )
+    depth_sampler: str | Sequence[int] | None = _option(None, "uniform, log_uniform, depths such as 8,16, or none", "S")
+
+    def changes(self, *names: str) -> bool:
+        """Whether any of these options is not at its default."""
+        return any(getattr(self, name) != getattr(Shape, name) for name in names)
+
+
+class ShapeOptions(TypedDict, total=False):
+    """The types of `Shape`'s fields as keywords. `schedule` stands apart, as it may be given by position."""
+
+    start: float
+    end: float
+    budget: float
+    reverse: bool
+    widths: Sequence[int] | None
+    dwa: str | None
+    depth_sampler: str | Sequence[int] | None

@@ -1,0 +1,1 @@
+"""Giving each layer its new width."""

@@ -1,0 +1,1 @@
+"""Fitting the exit lens."""

@@ -1,0 +1,101 @@
+"""The measured schedule: take neurons from the layers that miss them least."""
+
+import copy
+import heapq
+
+import torch
+
+from ...aliases import Config, Model
+from ...configuration.schedules import WIDTH_MULTIPLE
+from ...devices import Compute
+from ...progress import progress
+from ..calibration import Text
+from ..cutting.neurons import Neurons
+from ..cutting.resizing import final_norm_of, run_through
+from ..cutting.shrinking import error_metric, observe, rank, remove
+from ..head import Head
+from ..streaming import LayerStream, working_copy
+
+_PROBE_TOKENS = 2048
+_PROBE_SHARE = 0.3  # of a layer's neurons
+_TOKENS_PER_NEURON = 8
+
+
+@torch.no_grad()
+def with_measured_widths(source: Model, target: Config, text: Text, compute: Compute) -> Config:
+    """A copy of `target`, with the same total width."""
+    measured = copy.deepcopy(target)
+    measured.intermediate_size = source.config.widths  # at a budget of 1, moving a trained neuron can only lose
+    if text.options.budget != 1:
+        measured.intermediate_size = allocate(cost_curves(source, text.calibration(), compute), sum(target.widths))
+    return measured
+
+
+def cost_curves(model: Model, windows: torch.Tensor, compute: Compute) -> list[torch.Tensor]:
+    """For each layer, the nats that each neuron's removal adds, in the order of removal.
+
+    The shape comes from the layer's own output error. The scale comes from making one real cut there, and following
+    it through the remaining layers to the divergence of the predictions.
+    """
+    layers, spec = model.base_model.decoder_layers, model.config.family.mlp
+    final_norm, head = final_norm_of(model, compute), Head(model, compute)
+    probe = LayerStream(model, _some(windows, _PROBE_TOKENS, offset=1), compute)
+    source = probe.fork()
+    run_through(model, source, len(layers), "Running the source")
+    predictions = source.normed(final_norm)
+    metric = error_metric(head, final_norm, predictions)
+
+    stream = LayerStream(model, _some(windows, _TOKENS_PER_NEURON * max(model.config.widths)), compute)
+    curves = []
+    trials: list[LayerStream] = []
+    for stored in progress("Measuring each layer", layers, unit="layer"):
+        layer, cut_layer = working_copy(stored, compute), working_copy(stored, compute)
+        neurons, seen = Neurons(cut_layer, spec), observe(stream, layer, spec, metric)
+        order, costs = rank(neurons, seen, neurons.width)
+        probed = int(_PROBE_SHARE * neurons.width)
+        remove(neurons, seen, order[:probed])
+        curves.append(costs.cpu().double() / costs[:probed].sum().clamp(min=1e-30).item())
+        trial = probe.fork()
+        trial.advance(cut_layer)
+        for other in (stream, probe, *trials):
+            other.advance(layer)
+        trials.append(trial)
+    divergences = [head.divergence(trial.normed(final_norm), predictions) for trial in trials]
+    return [curve * max(divergence, 1e-12) for curve, divergence in zip(curves, divergences, strict=True)]
+
+
+def _some(windows: torch.Tensor, tokens: int, offset: int = 0) -> torch.Tensor:
+    """Windows from all over the text, with about this many tokens or more."""
+    stride = max(1, windows.numel() // tokens)
+    return windows[min(offset, stride - 1) :: stride]
+
+
+def allocate(curves: list[torch.Tensor], total: int) -> list[int]:
+    """Widths that sum to `total`, reached by removing the cheapest block of neurons again and again."""
+    widths = [len(curve) for curve in curves]
+    if total >= sum(widths):
+        return _share_surplus(curves, total)
+
+    def next_block(index: int) -> tuple[float, int, int]:
+        size = widths[index] % WIDTH_MULTIPLE or WIDTH_MULTIPLE
+        start = len(curves[index]) - widths[index]
+        return curves[index][start : start + size].mean().item(), index, size
+
+    queue = [next_block(index) for index, width in enumerate(widths) if width > WIDTH_MULTIPLE]
+    heapq.heapify(queue)
+    while (excess := sum(widths) - total) > 0:
+        _, index, size = heapq.heappop(queue)
+        widths[index] -= min(size, excess)
+        if widths[index] > WIDTH_MULTIPLE:
+            heapq.heappush(queue, next_block(index))
+    return widths
+
+
+def _share_surplus(curves: list[torch.Tensor], total: int) -> list[int]:
+    """No curve reaches past a layer's width, so new neurons go in proportion to what its weakest half is worth."""
+    need = [curve[: len(curve) // 2 + 1].mean().item() + 1e-30 for curve in curves]
+    added = [0] * len(curves)
+    while (surplus := total - sum(map(len, curves)) - sum(added)) > 0:
+        index = min(range(len(curves)), key=lambda i: (added[i] + WIDTH_MULTIPLE / 2) / need[i])
+        added[index] += min(WIDTH_MULTIPLE, surplus)
+    return [len(curve) + extra for curve, extra in zip(curves, added, strict=True)]

@@ -1,0 +1,81 @@
+"""A tokenizer in GGUF's terms. llama.cpp splits text by rules built into it, so the file can only name one."""
+
+import json
+import re
+from typing import Any
+
+from ..aliases import Tokenizer
+from ..errors import TaperedError, require
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# From the steps of a byte-level pre-tokenizer to llama.cpp's name for them.
+_SPLITTING_RULES = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS % r"\p{N}{1,3}",): "llama-bpe",
+    (_WORDS % r"\p{N}",): "qwen2",
+}
+_UNKNOWN = "llama.cpp has no rule that splits text as this tokenizer does. Use --format transformers."
+
+
+def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    model = spec["model"]
+    if model["type"] != "BPE":
+        raise TaperedError(_UNKNOWN)
+    if len(tokenizer) > vocab_size:
+        raise TaperedError(
+            f"The tokenizer has {len(tokenizer)} tokens, and the model {vocab_size}. Use the model's own."
+        )
+    by_id = {index: token for token, index in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(vocab_size)]
+
+    if model["byte_fallback"]:
+        # llama.cpp's SentencePiece joins the pair whose result scores highest, so a score is a merge's rank.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(token, len(model["merges"]))) for token in tokens])
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitting_rule(spec))
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_token_list(tokens)
+    added = tokenizer.added_tokens_decoder
+    writer.add_token_types([_kind(by_id.get(i), added.get(i), model["byte_fallback"]) for i in range(vocab_size)])
+
+    for role in ("bos", "eos", "unk", "pad"):
+        if (index := getattr(tokenizer, f"{role}_token_id")) is not None:
+            getattr(writer, f"add_{role}_token_id")(index)
+    sample = tokenizer("a").input_ids
+    writer.add_add_bos_token(sample[0] == tokenizer.bos_token_id)
+    writer.add_add_eos_token(sample[-1] == tokenizer.eos_token_id)
+    if isinstance(template := tokenizer.chat_template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    if template:
+        writer.add_chat_template(template)
+
+
+def _splitting_rule(spec: dict[str, Any]) -> str:
+    splitter, steps = spec["pre_tokenizer"] or {"type": None}, []
+    for step in splitter.get("pretokenizers", [splitter]):
+        if step.get("add_prefix_space") or step.get("individual_digits") is False:
+            raise TaperedError(_UNKNOWN)
+        if step.get("use_regex", True):
+            steps.append(step["pattern"].get("Regex") if step["type"] == "Split" else step["type"])
+    normalizer = spec["normalizer"] or {}
+    changes_text = normalizer.get("type") not in (None, "NFC") and normalizer.get("normalizers") != []
+    if changes_text or tuple(steps) not in _SPLITTING_RULES:
+        raise TaperedError(_UNKNOWN)
+    return _SPLITTING_RULES[tuple(steps)]
+
+
+def _kind(token: str | None, added: Any, has_byte_tokens: bool) -> int:
+    kinds = require("gguf", extra="gguf").TokenType
+    if token is None:
+        return kinds.UNUSED
+    if has_byte_tokens and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        return kinds.BYTE
+    if added is not None:
+        return kinds.CONTROL if added.special else kinds.USER_DEFINED
+    return kinds.NORMAL

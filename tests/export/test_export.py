@@ -1,0 +1,135 @@
+import json
+import shutil
+
+import commands
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on PATH")
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def save(folder, family="llama", tokenizer=None, **options):
+    model = tiny.tapered_model(family, **{"dwa": "none", "exit_lens": True} | options)
+    model.save_pretrained(folder)
+    (tokenizer or tiny.tokenizer()).save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("depth", [4, 6])
+def test_a_stock_export_has_the_exits_logits(family, ids, depth, tmp_path):
+    model = save(tmp_path / "in", family, tie_word_embeddings=True)
+    printed = commands.succeed(
+        "export", tmp_path / "in", tmp_path / "out", "--format", "transformers", "--depth", depth
+    )
+    stock, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert stock.config.model_type == family and stock.config.num_hidden_layers == depth and not any(report.values())
+    assert not list((tmp_path / "out").glob("*.py")) and "auto_map" not in (tmp_path / "out/config.json").read_text()
+    assert_close(stock(ids, use_cache=False).logits, model(ids, exit_depth=depth).logits, atol=1e-4, rtol=1e-4)
+    assert f"{stock.num_parameters():,} parameters" in printed and "sampler is left out" in printed
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "kind", "cause"),
+    [
+        ("llama", {"dwa": "2x2"}, "transformers", "trained DWA"),
+        ("llama", {"dwa": "2x2"}, "gguf", "trained DWA"),
+        ("gpt2", {}, "gguf", "not gpt2"),
+        ("mistral", {}, "gguf", "sliding-window"),
+        ("llama", {"hidden_act": "relu"}, "gguf", "activation"),
+        ("qwen3", {"tie_word_embeddings": False}, "gguf", "separate head"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(family, options, kind, cause, tmp_path):
+    save(tmp_path / "in", family, **options)
+    assert cause in commands.refuse(tmp_path, "export", tmp_path / "in", tmp_path / "out", "--format", kind)
+
+
+def test_gguf_has_the_real_widths_and_the_template(tmp_path):
+    save(tmp_path / "in").to(torch.bfloat16).save_pretrained(tmp_path / "in")
+    commands.succeed("export", tmp_path / "in", tmp_path / "out.gguf", "--format", "gguf", "--depth", 5)
+    reader = gguf.GGUFReader(tmp_path / "out.gguf")
+    assert reader.fields["deci.feed_forward_length"].contents() == tiny.WIDTHS[:5]
+    assert reader.fields["tokenizer.chat_template"].contents() == tiny.CHAT_TEMPLATE
+    tensor = next(tensor for tensor in reader.tensors if tensor.name == "blk.4.ffn_up.weight")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "in").model.layers[4].mlp.up_proj.weight
+    assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), expected.detach().float().numpy())
+
+
+def sentencepiece_tokenizer():
+    backend = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator(tiny.story(99).splitlines(), trainers.BpeTrainer(vocab_size=60, show_progress=False))
+    spec = json.loads(backend.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *spec["vocab"]]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    backend.model = models.BPE(vocabulary, list(map(tuple, spec["merges"])), byte_fallback=True, unk_token="<unk>")
+    return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "options", "make_tokenizer"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, tiny.tokenizer),
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}, tiny.tokenizer),
+        ("mistral", {"sliding_window": None}, sentencepiece_tokenizer),
+        ("qwen2", {}, tiny.tokenizer),
+        ("qwen3", {"tie_word_embeddings": True, "exit_lens": False, "head_dim": 16}, tiny.tokenizer),
+    ],
+)
+def test_llama_cpp_gives_the_same_tokens_and_probabilities(family, options, make_tokenizer, tmp_path):
+    model = save(tmp_path / "in", family, make_tokenizer(), initializer_range=0.3, **options)
+    path, text = tmp_path / "out.gguf", tiny.story(40) + "Café 2024, naïve?"
+    commands.succeed("export", tmp_path / "in", path, "--format", "gguf", "--depth", 5)
+    (tmp_path / "text.txt").write_text(text)
+    common = ["-m", path, "-f", tmp_path / "text.txt"]
+    ids = AutoTokenizer.from_pretrained(tmp_path / "in")(text).input_ids
+    assert json.loads(commands.process(["llama-tokenize", *common, "--ids", "--log-disable"])) == ids
+
+    # Its log can be cut short at exit, so read the file of log-probabilities. It scores each window's second half.
+    saved = tmp_path / "scores"
+    commands.process(["llama-perplexity", *common, "-c", 128, "-b", 128, "--chunks", 2, "--kl-divergence-base", saved])
+    layout = np.dtype([("scale", "f4"), ("least", "f4"), ("levels", "u2", tiny.VOCAB)])
+    rows = np.fromfile(saved, layout, offset=20 + 4 * 256)
+    theirs = torch.tensor(rows["levels"] * rows["scale"][:, None] + rows["least"][:, None])
+    ours = model(torch.tensor(ids[:256]).view(2, 128), exit_depth=5).logits[:, 64:-1].flatten(0, 1).log_softmax(-1)
+    assert len(theirs) == len(ours) and (theirs - ours)[ours > -12].abs().mean() < 0.01
+
+
+def test_lm_evaluation_harness_scores_a_chosen_depth(tmp_path):
+    lm_eval, tasks = pytest.importorskip("lm_eval"), pytest.importorskip("lm_eval.tasks")
+    model, tokenizer = save(tmp_path / "in", dwa="2x1"), tiny.tokenizer()
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"context": "The cat went to the", "next": "barn"}))
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
+        "test_split": "test",
+        "output_type": "loglikelihood",
+        "doc_to_text": "{{context}}",
+        "doc_to_target": " {{next}}",
+        "metric_list": [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}],
+    }
+    manager = tasks.TaskManager(include_defaults=False)
+    settings = f"pretrained={tmp_path / 'in'},exit_depth=3"
+    results = lm_eval.simple_evaluate("hf", settings, [task], device="cpu", task_manager=manager, bootstrap_iters=0)
+    ids = tokenizer("The cat went to the barn", return_tensors="pt").input_ids
+    start = len(tokenizer("The cat went to the").input_ids)
+    logits = model(ids, exit_depth=3).logits[0, start - 1 : -1]
+    expected = torch.nn.functional.cross_entropy(logits, ids[0, start:], reduction="sum").exp().item()
+    assert results["results"]["local"]["perplexity,none"] == pytest.approx(expected, rel=1e-3)
