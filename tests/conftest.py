@@ -8,6 +8,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 for variable in ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_CACHE"):
     os.environ.pop(variable, None)
 
+import commands  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
@@ -43,3 +44,17 @@ def text_file(tmp_path_factory):
 def source(tmp_path_factory):
     """A stock Llama checkpoint that has learned a little of `tiny.story`, with a tokenizer and a licence."""
     return tiny.save_trained_source(tmp_path_factory.mktemp("source") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def rows_file(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", tiny.requests(800))
+
+
+@pytest.fixture(scope="session")
+def tuned(source, rows_file, tmp_path_factory):
+    """`source`, tuned until it answers most of `tiny.requests`."""
+    out = tmp_path_factory.mktemp("tuned") / "tuned"
+    options = ["--learning_rate", 3e-3, "--per_device_train_batch_size", 16, "--max_steps", 200]
+    commands.succeed("train", source, out, "--data", rows_file, "--answers-only", "--save_strategy", "no", *options)
+    return out

@@ -1,4 +1,7 @@
-"""Two Trainer steps of 8 rows: `distributed_worker.py START OUT STRATEGY [gpu]`, alone or under torchrun."""
+"""Two Trainer steps of 8 rows: `distributed_worker.py START OUT STRATEGY [gpu]`, alone or under torchrun.
+
+With `tapered` and a command in their place, it runs that command with FSDP on the CPU.
+"""
 
 import os
 import sys
@@ -8,7 +11,8 @@ from accelerate import DistributedType
 from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-import tapered  # noqa: F401
+from tapered.cli import main
+from tapered.training import TaperedTrainer
 
 
 def shard_on_cpu():
@@ -47,5 +51,18 @@ def train(start, out, strategy, on_gpu=False):
     trainer.save_model()
 
 
+def sharded_command():
+    real_step = TaperedTrainer.training_step
+
+    def step(self, model, *args, **kwargs):
+        assert any(hasattr(parameter, "to_local") for parameter in model.parameters()), "the model is not sharded"
+        return real_step(self, model, *args, **kwargs)
+
+    TaperedTrainer.training_step = step
+    shard_on_cpu()
+    del sys.argv[1]
+    sys.exit(main())
+
+
 if __name__ == "__main__":
-    train(*sys.argv[1:])
+    sharded_command() if sys.argv[1] == "tapered" else train(*sys.argv[1:])

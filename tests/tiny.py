@@ -1,5 +1,6 @@
 """Tiny models and text for the tests."""
 
+import json
 import random
 
 import torch
@@ -90,6 +91,22 @@ def story(lines, seed=0):
         animal, place = rng.choice(sorted(animals)), rng.choice(places)
         rows.append(f"The {animal} went to the {place} and found {animals[animal]} near the {place}.\n")
     return "".join(rows)
+
+
+def requests(count, seed=0):
+    """Rows of a task: name the animal of a sentence, and its last place."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        animal, food = rng.choice(["cat", "dog", "owl", "cow"]), rng.choice(["milk", "bones", "mice", "grass"])
+        places = rng.choices(["barn", "river", "hill", "wood", "mill"], k=rng.randint(1, 3))
+        prompt = f"The {animal} found {food} near the {' and the '.join(places)}.\n"
+        rows.append({"prompt": prompt, "completion": f" {animal} {places[-1]}" + " and milk" * (food == "milk")})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def tokenizer():

@@ -50,8 +50,9 @@ def _convert(options: Options, command: str) -> None:
         check_login(repo)
     elif private:
         raise TaperedError("--private describes the repository of --push-to-hub. Give both, or neither.")
-    print(convert_checkpoint(command=command, **_with_data(options)), flush=True)
-    if repo is not None:
+    if report := convert_checkpoint(command=command, **_with_data(options)):
+        print(report, flush=True)
+    if report and repo is not None:
         print(push(options["out"], repo, private))
 
 

@@ -47,7 +47,8 @@ def _depth_or_all(text: str) -> int | str:
     return text if text == "all" else _whole(text)
 
 
-_READERS: dict[object, Any] = {float: _number, Sequence[int] | None: _wholes, str | Sequence[int] | None: _sampler}
+_READERS: dict[object, Any] = {float: _number, float | None: _number, int | None: _whole}
+_READERS |= {Sequence[int] | None: _wholes, str | Sequence[int] | None: _sampler}
 
 
 def _add_shape(parser: Parser, **own_defaults: str) -> None:
@@ -69,6 +70,11 @@ def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str 
     add("--max-tokens", type=_whole, metavar="N", help="stop reading after N tokens")
     add("--seq-len", type=_whole, metavar="N", help=f"tokens in a window (default: {seq_len})")
     return add
+
+
+def _add_answers_only(add: Any) -> None:
+    meaning = "keep rows apart, and score only their completions or assistant turns; --seq-len is then 2048"
+    add("--answers-only", action="store_true", help=meaning)
 
 
 def _add_compute(parser: Parser, dtype: str = "float32") -> None:
@@ -93,9 +99,9 @@ def _add_plan(commands: Commands) -> None:
 
 
 def _add_convert(commands: Commands) -> None:
-    parser = _command(commands, "convert", "give a pretrained checkpoint new widths", "the folder to write")
+    parser = _command(commands, "convert", "shrink a pretrained checkpoint, or reshape it", "the folder to write")
     add = parser.add_argument
-    add("--heal-tokens", type=_whole, metavar="N", help="then distil from the source on N tokens; rerun to resume")
+    add("--heal-tokens", type=_whole, metavar="N", help="learn from the source on N tokens; rerun to resume")
     add("--exit-lens", action="store_true", help="fit a linear map for each early exit")
     add("--push-to-hub", metavar="REPO", help="upload the result")
     add("--private", action="store_true", help="make that repository private")
@@ -103,7 +109,10 @@ def _add_convert(commands: Commands) -> None:
     _add_shape(parser)
     purpose = "text to calibrate and heal on (default: the model writes its own)"
     add = _add_data(parser, purpose, required=False, seq_len="512, or 128 with no --data")
-    add("--samples", type=_whole, metavar="N", help="calibration windows (default: 64, or 96 with no --data)")
+    _add_answers_only(add)
+    add("--eval-data", action="append", help="with --answers-only, rows to judge by (default: some of --data's)")
+    add("--eval-split", metavar="NAME", help="the split of a Hub data set given as --eval-data (default: validation)")
+    add("--samples", type=_whole, metavar="N", help="calibration windows (default: 64, or 96 with no --data) or rows")
     _add_compute(parser, "bfloat16 where the hardware has it")
 
 
@@ -125,17 +134,19 @@ def _add_train(commands: Commands) -> None:
     add("--resume", action="store_true", help="go on from the last checkpoint in OUT")
     _add_shape(parser, schedule="keep")
     add = _add_data(parser, "text to train on")
+    _add_answers_only(add)
     add("--eval-data", action="append", help="held-out text to score during and after it")
     add("--eval-split", metavar="NAME", help="the split of a Hub data set given as --eval-data (default: validation)")
     _add_compute(parser, "bfloat16 on a GPU, float32 on a CPU")
 
 
 def _add_eval(commands: Commands) -> None:
-    parser = _command(commands, "eval", "measure perplexity at one depth or at all of them")
+    parser = _command(commands, "eval", "measure perplexity or exact match, at one depth or at all of them")
     parser.add_argument("--depth", type=_depth_or_all, metavar="K", help="a depth, or all (default: the model's own)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add = _add_data(parser, "text to score")
-    add("--samples", type=_whole, metavar="N", help="score N evenly spaced windows (default: all of the text)")
+    _add_answers_only(add)
+    add("--samples", type=_whole, metavar="N", help="score N evenly spaced windows or rows (default: all)")
     _add_compute(parser)
 
 

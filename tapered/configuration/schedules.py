@@ -27,7 +27,13 @@ SCHEDULES: dict[str, Callable[[float, float, float], float]] = {
 
 
 def schedule_widths(
-    source: Sequence[int], schedule: str, start: float, end: float, budget: float, reverse: bool
+    source: Sequence[int],
+    schedule: str,
+    start: float,
+    end: float,
+    budget: float,
+    reverse: bool,
+    multiple: int = WIDTH_MULTIPLE,
 ) -> list[int]:
     """Widths with the schedule's shape that sum to `budget` times the sum of the `source` widths."""
     if schedule == "measured":
@@ -39,30 +45,30 @@ def schedule_widths(
     if schedule not in SCHEDULES:
         raise TaperedError(f"There is no schedule {schedule!r}. Use one of: {', '.join(SCHEDULES)}, measured, keep.")
     start, end, layers = _check_ratio("start", start), _check_ratio("end", end), len(source)
-    if schedule == "uniform" and budget == 1 and len(set(source)) == 1:
+    if schedule == "uniform" and budget == 1 and len(set(source)) == 1 and multiple == WIDTH_MULTIPLE:
         return list(source)  # the control is the source itself, even where that is no multiple of 16
 
     shape = [SCHEDULES[schedule](index / max(layers - 1, 1), start, end) for index in range(layers)]
-    total = budget_total(source, budget) // WIDTH_MULTIPLE
+    total = budget_total(source, budget, multiple) // multiple
     scale = total / sum(shape)
     units = _round_to_total(sorted((value * scale for value in shape), reverse=True), total)
-    widths = [unit * WIDTH_MULTIPLE for unit in units]
+    widths = [unit * multiple for unit in units]
     return widths[::-1] if reverse != (start < end) else widths
 
 
-def budget_total(source: Sequence[int], budget: float) -> int:
-    """The total width that `budget` allows, as a multiple of 16. Warns if that is not exact."""
+def budget_total(source: Sequence[int], budget: float, multiple: int = WIDTH_MULTIPLE) -> int:
+    """The total width that `budget` allows, rounded to the multiple. Warns if that is not exact."""
     wanted = _check_ratio("budget", budget) * sum(source)
-    total = round(wanted / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
-    smallest = len(source) * WIDTH_MULTIPLE
+    total = round(wanted / multiple) * multiple
+    smallest = len(source) * multiple
     if total < smallest:
         raise TaperedError(
-            f"budget is {budget}, which leaves under {WIDTH_MULTIPLE} neurons a layer. "
+            f"budget is {budget}, which leaves under {multiple} neurons a layer. "
             f"Give at least {math.ceil(1000 * smallest / sum(source)) / 1000}."
         )
     if total != round(wanted):
         warnings.warn(
-            f"The widths sum to {total}, not exactly {round(wanted)}: each is a multiple of {WIDTH_MULTIPLE}.",
+            f"The widths sum to {total}, not exactly {round(wanted)}: each is a multiple of {multiple}.",
             stacklevel=2,
         )
     return total

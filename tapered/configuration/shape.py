@@ -5,27 +5,37 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 
+class _Default(str):
+    """Equal to the plain string, and yet told apart from it where the user names that."""
+
+
 def _option(default: object, meaning: str, metavar: str | None = None) -> Any:
     return field(default=default, metadata={"help": meaning, "metavar": metavar})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """What to make of a model. `start` and `end` give a shape, which is then scaled to the budget.
+    """What to make of a model. `start` and `end` give a shape, which is then scaled to the budget or size.
 
     With `dwa` or `depth_sampler` left at `None`, the source's setting stays.
     """
 
-    schedule: str = _option("cosine", "cosine, linear, sigmoid, exponential, uniform, measured or keep")
+    schedule: str = _option(_Default("cosine"), "cosine, linear, sigmoid, exponential, uniform, measured or keep")
     start: float = _option(1.5, "the first layer's relative width")
     end: float = _option(0.5, "the last layer's relative width")
     budget: float = _option(1.0, "the sum of the widths, as a multiple of the source's")
+    size: float | None = _option(None, "at most this share of the source's parameters; the schedule is then measured")
+    multiple_of: int | None = _option(None, "what widths are rounded to (default: 16; with --size, 32 or 256)", "N")
     reverse: bool = _option(False, "make the late layers the wide ones")
     widths: Sequence[int] | None = _option(None, "one width for each layer, in place of a schedule", "W,W,...")
     dwa: str | None = _option(
         None, "depth-weighted averaging with dilation K and period P, such as 4x5, or none", "KxP"
     )
     depth_sampler: str | Sequence[int] | None = _option(None, "uniform, log_uniform, depths such as 8,16, or none", "S")
+
+    @property
+    def is_measured(self) -> bool:
+        return self.schedule == "measured" or (self.size is not None and isinstance(self.schedule, _Default))
 
     def changes(self, *names: str) -> bool:
         """Whether any of these options is not at its default."""
@@ -38,6 +48,8 @@ class ShapeOptions(TypedDict, total=False):
     start: float
     end: float
     budget: float
+    size: float | None
+    multiple_of: int | None
     reverse: bool
     widths: Sequence[int] | None
     dwa: str | None

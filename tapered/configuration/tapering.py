@@ -1,7 +1,10 @@
 """`taper`: from a stock config to a tapered one."""
 
+import copy
 import re
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from transformers import PreTrainedConfig
@@ -9,8 +12,9 @@ from transformers import PreTrainedConfig
 from ..aliases import Config
 from ..errors import TaperedError, check_count
 from .families import config_class, family_of
-from .schedules import schedule_widths
+from .schedules import WIDTH_MULTIPLE, schedule_widths
 from .shape import Shape, ShapeOptions
+from .sizes import Sizes, evenly_spaced_layers, with_layers
 
 DEFAULT_START, DEFAULT_END = Shape.start, Shape.end
 
@@ -26,13 +30,43 @@ def taper(config: PreTrainedConfig, schedule: str = Shape.schedule, **shape: Unp
     return shaped(config, Shape(schedule=schedule, **shape))
 
 
-def shaped(config: PreTrainedConfig, shape: Shape) -> Config:
-    tapered, widths, dwa, depth_sampler = as_tapered_config(config), shape.widths, shape.dwa, shape.depth_sampler
-    if widths is None:
-        widths = schedule_widths(tapered.widths, shape.schedule, shape.start, shape.end, shape.budget, shape.reverse)
-    elif shape.changes("start", "end", "budget", "reverse"):
-        raise TaperedError("widths gives the list outright. Drop it, or drop start, end, budget and reverse.")
+def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> Config:
+    """With `size`, the result may have fewer layers. They are spaced evenly here, and a conversion picks its own."""
+    tapered, widths, schedule = as_tapered_config(config), shape.widths, shape.schedule
+    if widths is not None:
+        if shape.changes("start", "end", "budget", "reverse", "size", "multiple_of"):
+            raise TaperedError(
+                "widths gives the list outright. Drop it, or drop start, end, budget, reverse, size and multiple_of."
+            )
+        return finished(tapered, widths, shape, exit_lens)
+    if schedule == "keep" and shape.changes("size", "multiple_of"):
+        raise TaperedError("The schedule keep leaves every width as it is. Drop size and multiple_of.")
+    source, budget, multiple = tapered.widths, shape.budget, width_multiple(tapered, shape)
+    if shape.size is not None:
+        if shape.changes("budget"):
+            raise TaperedError("size counts all parameters, and budget only the MLPs'. Give one of the two.")
+        counted = replace(shape, depth_sampler=None)  # it has no parameters, and may name a depth that a trial lacks
+        with warnings.catch_warnings(action="ignore"):  # of shapes that are only tried
+            sizes = Sizes(tapered, lambda trial: finished(trial, trial.widths, counted, exit_lens))
+            layers, total = sizes.fit(shape.size, multiple)
+        tapered = with_layers(tapered, evenly_spaced_layers(len(source), layers))
+        source, schedule = tapered.widths, "measured" if shape.is_measured else schedule
+        budget = total / sum(source)
+    widths = schedule_widths(source, schedule, shape.start, shape.end, budget, shape.reverse, multiple)
+    return finished(tapered, widths, shape, exit_lens)
+
+
+def width_multiple(config: Config, shape: Shape) -> int:
+    if shape.multiple_of is not None:
+        return check_count("multiple_of", shape.multiple_of, high=min(config.widths))
+    return WIDTH_MULTIPLE if shape.size is None else Sizes(config).multiple(shape.size)
+
+
+def finished(config: Config, widths: Sequence[int], shape: Shape, exit_lens: bool) -> Config:
+    """A copy with these widths, and the DWA and depth sampler of `shape`."""
+    tapered, dwa, depth_sampler = copy.deepcopy(config), shape.dwa, shape.depth_sampler
     tapered.intermediate_size = [check_count(f"The width of layer {i}", width) for i, width in enumerate(widths)]
+    tapered.exit_lens = tapered.exit_lens or exit_lens
     if dwa is not None:
         tapered.dwa_dilation, tapered.dwa_period = _parse_dwa(dwa, tapered.num_hidden_layers)
     if isinstance(depth_sampler, str):

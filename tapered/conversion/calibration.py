@@ -11,9 +11,9 @@ from tqdm import tqdm
 from transformers import GenerationConfig, StoppingCriteria
 
 from ..aliases import Config, Model, Tokenizer
+from ..configuration.counting import count_parameters
 from ..data import Split, Tokens, tokenize
 from ..devices import Compute
-from ..inference.cost import count_parameters
 from ..inference.losses import exit_losses
 from ..progress import progress
 from .options import Options
@@ -32,6 +32,7 @@ class Text:
 
     def __init__(self, options: Options, config: Config, tokenizer: Tokenizer | None, compute: Compute) -> None:
         self.options, self.compute = options, compute
+        self.multiple = options.multiple(config)
         self.samples, self.length = options.window_shape(config)
         self.held_out, self._split = max(1, _HELD_OUT_TOKENS // self.length), None
         if options.data is not None:
@@ -42,6 +43,9 @@ class Text:
     @property
     def is_read(self) -> bool:
         return self._split is not None
+
+    def fingerprint(self) -> memoryview | bytes:
+        return self.split.tokens.ids.data if self.is_read else b""
 
     @property
     def split(self) -> Split:

@@ -9,11 +9,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.card import describe_call, write_card
 from ..checkpoint.loading import check_supported, load_tokenizer, own_weights, rebuild
-from ..checkpoint.output import SHARD_SIZE, check_output, staged
+from ..checkpoint.output import SHARD_SIZE, check_output, staged, work_folder
 from ..checkpoint.source import Source
 from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
+from .healing.running import is_first_process, join_processes
 from .options import ConvertOptions, Options
 from .pipeline import Conversion
 from .report import Report
@@ -73,8 +74,10 @@ def convert_checkpoint(
     overwrite: bool = False,
     command: str | None = None,
     **options: Unpack[ConvertOptions],
-) -> Report:
+) -> Report | None:
     """`convert` from disk to disk, a layer at a time. It writes the tokenizer, the licence and a model card too.
+
+    Under a launcher all processes heal together, and only the first returns a report.
 
     Args:
         name: A Hub name or a folder.
@@ -82,9 +85,14 @@ def convert_checkpoint(
         command: What the card gives as the way to make it again.
     """
     settings = Options(schedule=schedule, **options)
-    folder, source = check_output(out, [name, *local_paths(settings.data)], overwrite), Source(name)
+    inputs = [name, *local_paths(settings.data), *local_paths(settings.eval_data)]
+    folder, source = check_output(out, inputs, overwrite), Source(name)
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
     conversion, origin = Conversion(source.config, settings, tokenizer, folder), source.origin
+    join_processes(work_folder(folder), conversion.compute)
+    if not is_first_process():
+        conversion.assist(source.model, work_folder(folder))
+        return None
     with staged(folder, overwrite) as result:
         model, report = conversion.run(source.model, result.parent)
         model.save_pretrained(result, max_shard_size=SHARD_SIZE)

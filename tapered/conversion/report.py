@@ -1,17 +1,22 @@
 """What a conversion did, and what it cost."""
 
 import math
+import statistics
 from dataclasses import dataclass, field
 
 from ..inference.losses import perplexity
 from .sizing.planning import Plan
 
 _NOTICEABLE_NATS = 0.001
+_ACCEPTABLE_SHARE = 0.97  # of the source's exact match
 
 
 @dataclass
 class Report:
-    """`losses` is in nats on held-out text, by stage: "source", "converted" and "healed"."""
+    """`losses` is in nats on held-out text, by stage: "source", "converted" and "healed".
+
+    For answers, `matches` says by stage whether each held-out row was answered exactly, and `exact_match` is the share.
+    """
 
     plan: Plan
     losses: dict[str, float] = field(default_factory=dict)
@@ -22,6 +27,12 @@ class Report:
     exit_losses: dict[int, float] = field(default_factory=dict)
     untrained_sampler: bool = False
     seconds: float = 0.0
+    matches: dict[str, list[bool]] = field(default_factory=dict)
+    held_out_of_data: bool = False
+
+    @property
+    def exact_match(self) -> dict[str, float]:
+        return {stage: sum(rows) / len(rows) for stage, rows in self.matches.items()}
 
     @property
     def final_loss(self) -> float:
@@ -29,7 +40,12 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"Widths:     {', '.join(map(str, self.plan.widths))}", self.plan.summary()]
-        if self.losses:
+        if self.matches:
+            shares = " -> ".join(f"{share:.1%} {stage}" for stage, share in self.exact_match.items())
+            losses = " -> ".join(f"{loss:.4f} {stage}" for stage, loss in self.losses.items())
+            lines.append(f"Exact match: {shares}, on {len(self.matches['source']):,} held-out rows")
+            lines.append(f"Answer loss: {losses}, in nats a token")
+        elif self.losses:
             stages = " -> ".join(f"{perplexity(loss):.2f} {stage}" for stage, loss in self.losses.items())
             text = "text that the source wrote, which favours it" if self.own_text else "the data"
             lines += [f"Perplexity: {stages}", f"{'':12}on {self.held_out_tokens:,} held-out tokens of {text}"]
@@ -39,17 +55,36 @@ class Report:
             lines.append(f"Exit lens:  {self.lens_parameters:,} parameters ({share:.1%}); perplexity {exits}")
         return "\n".join([*lines, f"Time:       {self.seconds:.0f} s", *self._verdict()])
 
+    def _verdict_on_answers(self) -> list[str]:
+        before, after = self.matches.values()
+        if not any(before):
+            return [
+                "The source answered no held-out row exactly, so exact match cannot judge the result: compare the "
+                "losses. If the answers should be exact, tune the source first with `tapered train --answers-only`."
+            ]
+        changes = [new - old for old, new in zip(before, after, strict=True)]
+        kept, error = sum(after) / sum(before), statistics.pstdev(changes) * math.sqrt(len(changes)) / sum(before)
+        lines = [f"It keeps {kept:.2f} of the source's exact match (standard error {error:.2f}), for this task only."]
+        if kept < _ACCEPTABLE_SHARE:
+            heal = "heal on more tokens or rows" if self.healing_kept else "heal with --heal-tokens 400000"
+            lines.append(f"This size cost too much, as that is under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
+        if self.held_out_of_data:
+            lines.append("If the source was tuned on these rows, they favour it. --eval-data gives a fair comparison.")
+        return lines
+
     def _verdict(self) -> list[str]:
         lines = []
-        if not self.plan.shrinks:
+        if self.matches and (self.plan.shrinks or self.healing_kept):
+            lines += self._verdict_on_answers()
+        elif not self.plan.shrinks:
             lines.append("No layer shrank, so the conversion is lossless.")
         if self.healing_kept is False:
             lines.append("Healing did not help on the held-out text, so its weights were discarded.")
-        if self.healing_kept and not self.own_text:
+        if self.healing_kept and not self.own_text and not self.matches:
             lines.append(
                 "Healing also adapted the model to this data. On other text, expect a wider gap to the source."
             )
-        if self.losses and (added := self.final_loss - self.losses["source"]) > _NOTICEABLE_NATS:
+        if self.losses and not self.matches and (added := self.final_loss - self.losses["source"]) > _NOTICEABLE_NATS:
             heal = "heal it with --heal-tokens 200000" if self.healing_kept is None else "heal it on more tokens"
             lines.append(
                 f"The model got worse: perplexity rose by {math.expm1(min(added, 50)):.1%}. Next, {heal}, or "

@@ -7,9 +7,11 @@ import torch
 
 from ..aliases import Config
 from ..checkpoint.output import existing_parent
+from ..configuration.counting import count_parameters, empty_model
 from ..devices import CPU, require_memory, require_room
-from ..inference.cost import count_parameters, empty_model
+from .healing.running import process_count
 from .options import Options
+from .sizing.planning import Plan
 
 
 def check_resources(
@@ -29,11 +31,16 @@ def check_resources(
         # Healing keeps the converted model, and for a moment two checkpoints of float32 weights and Adam moments.
         needed = parameters * (2 * itemsize + 16 if options.heal_tokens else itemsize)
         require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")
-    cut = [old for old, new in zip(source.widths, target.widths, strict=True) if new < old]
+    if options.answers_only:
+        whole = count_parameters(empty_model(source))
+        require_memory("The source, in float32,", 4 * whole, device, "Drop --answers-only to cut a layer at a time.")
+        require_memory("The neurons' statistics", 4 * sum(w**2 for w in source.widths), CPU, "Drop --answers-only.")
+    cut = [old for old, change in zip(source.widths, Plan.between(source, target).changes, strict=True) if change < 0]
     if cut:
         require_memory("Fitting one layer", 12 * max(cut) ** 2, device, "Use a device with more memory.")
     if cut or options.exit_lens:
         require_memory("The calibration text", 8 * tokens * source.hidden_size, CPU, "Lower --samples.")
     if options.heal_tokens:
         # In float32: the student, its gradients and two Adam moments, and the teacher.
-        require_memory("Healing", 20 * parameters, device, "Drop --heal-tokens, and train the result with --lora.")
+        needed = (4 + 16 // process_count()) * parameters  # FSDP shares out all but the teacher
+        require_memory("Healing", needed, device, "Drop --heal-tokens, and train the result with --lora.")

@@ -21,6 +21,14 @@ def has_content(row: Row) -> bool:
 
 def row_texts(rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Tokenizer) -> Iterator[str]:
     """The text of each row that has any."""
+    for number, values in row_values(rows, text_columns):
+        text = _render([value for value in values if value not in (None, "", [])], number, tokenizer)
+        if text.strip():
+            yield text
+
+
+def row_values(rows: Iterable[Row], text_columns: Sequence[str]) -> Iterator[tuple[int, list[Any]]]:
+    """The number of each row that holds anything, and what it has in the columns to read."""
     columns: Sequence[str] = ()
     for number, row in enumerate(rows, 1):
         if not has_content(row):
@@ -32,10 +40,12 @@ def row_texts(rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Token
                 f"Row {number} has no column {missing[0]!r}. Its columns are: {', '.join(row)}. "
                 "Name one that every row has with --text-column."
             )
-        values = [by_name.get(name, by_name.get(name.casefold())) for name in columns]
-        text = _render([value for value in values if value not in (None, "", [])], number, tokenizer)
-        if text.strip():
-            yield text
+        yield number, [by_name.get(name, by_name.get(name.casefold())) for name in columns]
+
+
+def require_chat_template(tokenizer: Tokenizer) -> None:
+    if not getattr(tokenizer, "chat_template", None):
+        raise TaperedError("It holds chat rows, and the tokenizer has no chat template. Give plain text instead.")
 
 
 def _choose_columns(row: Row, text_columns: Sequence[str]) -> Sequence[str]:
@@ -51,8 +61,7 @@ def _choose_columns(row: Row, text_columns: Sequence[str]) -> Sequence[str]:
 
 def _render(values: list[Any], number: int, tokenizer: Tokenizer) -> str:
     if values and all(map(is_chat, values)):
-        if not getattr(tokenizer, "chat_template", None):
-            raise TaperedError("It holds chat rows, and the tokenizer has no chat template. Give plain text instead.")
+        require_chat_template(tokenizer)
         return tokenizer.apply_chat_template([turn for chat in values for turn in chat], tokenize=False)
     if not all(isinstance(value, str | int | float) for value in values):
         raise TaperedError(f"Row {number} holds neither text nor a list of role and content messages. Correct it.")

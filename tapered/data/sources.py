@@ -3,16 +3,17 @@
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
 from . import files
-from .rows import has_content, row_texts, wanted_names
+from .rows import has_content, row_texts, row_values, wanted_names
 
+Item = TypeVar("Item")
 Document = Iterable[str]  # its text, in pieces of any size
 
 
@@ -55,6 +56,17 @@ class Data:
             else:
                 texts = row_texts(self._rows(source, wanted_names(self.text_columns)), self.text_columns, tokenizer)
                 yield from ([text] for text in _explained(texts, str(part)))
+
+    def marked(self, mark: Callable[[list[Any], int], list[Item]]) -> Iterator[Item]:
+        """What `mark` makes of each row, given the values of its columns and its number."""
+        for part in self.parts():
+            if _is_text_file(source := part.sources[0]):
+                raise TaperedError(
+                    f"--answers-only needs rows with an answer, and {part} is plain text. "
+                    "Give rows with prompt and completion columns, or messages."
+                )
+            rows = row_values(self._rows(source, wanted_names(self.text_columns)), self.text_columns)
+            yield from _explained((item for number, values in rows for item in mark(values, number)), str(part))
 
     def rows(self, columns: Collection[str]) -> Iterator[files.Row]:
         """The rows that hold anything, with their names in lower case. A CSV's header must have one of `columns`."""

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -93,26 +94,38 @@ def window_length(seq_len: int | None, config: Config, default: int = 512) -> in
     return min(default, limit) if seq_len is None else check_count("seq_len", seq_len, low=2, high=limit)
 
 
+def token_limit(data: Data) -> int:
+    return sys.maxsize if data.max_tokens is None else check_count("max_tokens", data.max_tokens, low=MIN_TOKENS)
+
+
+def first_token_of(tokenizer: Tokenizer) -> int | None:
+    """The BOS token, if the tokenizer starts a text with one."""
+    adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    return tokenizer.bos_token_id if adds_bos else None
+
+
+def check_vocabulary(ids: list[int], vocab_size: int) -> None:
+    if max(ids, default=0) >= vocab_size:
+        raise TaperedError(
+            f"The tokenizer gave token {max(ids)}, and the model has {vocab_size} embeddings. "
+            "Use the model's own tokenizer."
+        )
+
+
 def tokenize(data: DataLike | Tokens, tokenizer: Tokenizer, vocab_size: int) -> Tokens:
     """Read all of `data` into a temporary file, with an end-of-sequence token between documents."""
     if isinstance(data, Tokens):
         return data
     data = Data.of(data)
-    limit = None if data.max_tokens is None else check_count("max_tokens", data.max_tokens, low=MIN_TOKENS)
-    adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-    first_token = tokenizer.bos_token_id if adds_bos else None
+    limit, first_token = token_limit(data), first_token_of(tokenizer)
     count = 0
     with tempfile.TemporaryFile() as file, progress("Reading text", unit="token", delay=2) as bar:
         for ids in _encode(data.documents(tokenizer), tokenizer, first_token):
-            if max(ids, default=0) >= vocab_size:
-                raise TaperedError(
-                    f"The tokenizer gave token {max(ids)}, and the model has {vocab_size} embeddings. "
-                    "Use the model's own tokenizer."
-                )
+            check_vocabulary(ids, vocab_size)
             file.write(np.array(ids, dtype=np.uint32).tobytes())
             count += len(ids)
             bar.update(len(ids))
-            if limit is not None and count >= limit:
+            if count >= limit:
                 count = limit
                 break
         if count < MIN_TOKENS:

@@ -1,10 +1,9 @@
 """One exit of a model as a model of its own, with no DWA and no lens."""
 
-import copy
-
 from ..aliases import Model
 from ..checkpoint.loading import load_weights
 from ..configuration.families import model_class
+from ..configuration.sizes import with_layers
 from ..errors import TaperedError
 
 
@@ -23,11 +22,8 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
     if source.depth_sampler is not None:
         notes.append("The depth sampler is left out: it only acts in training.")
 
-    config = copy.deepcopy(source)
-    for name, value in vars(source).items():
-        if isinstance(value, list) and len(value) == layers and ("layer" in name or name == "intermediate_size"):
-            setattr(config, name, value[:depth])
-    config.num_hidden_layers, config.exit_lens = depth, False
+    config = with_layers(source, range(depth))
+    config.exit_lens = False
     config.dwa_dilation = config.dwa_period = config.exit_depth = config.depth_sampler = None
 
     gone = (

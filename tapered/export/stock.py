@@ -8,9 +8,9 @@ import transformers
 from ..aliases import Model
 from ..checkpoint.loading import load_weights
 from ..checkpoint.output import SHARD_SIZE
+from ..configuration.counting import count_parameters
 from ..conversion.cutting.resizing import grow_layers
 from ..conversion.streaming import WeightStore
-from ..inference.cost import count_parameters
 
 
 @torch.no_grad()

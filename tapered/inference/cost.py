@@ -2,21 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import nn
+from ..aliases import Model
+from ..configuration.counting import count_parameters, empty_model
 
-from ..aliases import Config, Model
-from ..configuration.families import model_class
-
-
-def empty_model(config: Config) -> Model:
-    """A causal language model with shapes and no storage."""
-    with torch.device("meta"):
-        return model_class(config.family, "ForCausalLM")(config)
-
-
-def count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+__all__ = ["Cost", "count_parameters", "depth_costs", "empty_model"]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,23 @@
 """`tapered eval`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..aliases import Name
+from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.source import Source
-from ..data import DataLike, tokenize, window_length
+from ..data import DataLike, Tokens, read_examples, tokenize, window_length
+from ..data.examples import IGNORED
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count
 from ..progress import progress
 from .cost import depth_costs
+from .exact_match import score_answers
 from .losses import aulb, exit_losses, perplexity
 
 _BATCH_TOKENS = 2048
@@ -36,6 +40,11 @@ class Evaluation:
     tokens: int
     aulb: float | None  # only when every depth was scored
     depths: list[DepthScore]
+    bits_per_byte: float | None = None  # of the scored text in UTF-8, which compares across tokenizers
+    exact_match: float | None = None  # these four only for answers: a share from 0 to 1,
+    exact_match_error: float | None = None  # its standard error,
+    rows: int | None = None  # the whole rows that it is a share of,
+    cut_rows: int | None = None  # and those that were cut short, which count only in the loss
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,6 +56,12 @@ class Evaluation:
             for s in self.depths
         ]
         lines.append(f"Perplexity at depth {self.depth}: {self.perplexity:.2f}, over {self.tokens:,} tokens")
+        if self.bits_per_byte is not None:
+            lines.append(f"Bits per byte: {self.bits_per_byte:.4f}")
+        if self.exact_match is not None:
+            cut = f", leaving out {self.cut_rows:,} that were cut short" if self.cut_rows else ""
+            error = f"standard error {self.exact_match_error:.1%}"
+            lines.append(f"Exact match: {self.exact_match:.1%} of {self.rows:,} rows ({error}){cut}")
         return "\n".join(lines + ([] if self.aulb is None else [f"AULB: {self.aulb:.4f} nats"]))
 
 
@@ -54,6 +69,7 @@ def evaluate(
     name: Name,
     data: DataLike,
     *,
+    answers_only: bool = False,
     depth: int | str | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
@@ -64,36 +80,66 @@ def evaluate(
 
     Args:
         name: A Hub name or a folder.
+        answers_only: Keep rows apart, score only their completions or assistant turns, and measure exact match.
         depth: An exit, or "all" for each of them from one pass. The default is the model's own depth.
-        samples: Read this many evenly spaced windows of `seq_len` tokens, and not all of the text.
+        samples: Read this many evenly spaced windows of `seq_len` tokens, or rows, and not all.
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
     source = Source(name, pick_dtype(dtype, torch.float32))
     config, place = source.config, pick_device(device)
     chosen = chosen_depth(config, None if depth == "all" else depth)
     depths = range(1, config.num_hidden_layers + 1) if depth == "all" else [chosen]
-    length = window_length(seq_len, config)
-    samples = None if samples is None else check_count("samples", samples)
-    tokens = tokenize(data, source.tokenizer, config.vocab_size)
-    length = min(length, len(tokens))
-    starts, size = tokens.spread(samples, length), max(1, _BATCH_TOKENS // length)
-    groups = [starts[first : first + size] for first in range(0, len(starts), size)]
-    if samples is None and len(tokens) % length > 1:
-        groups.append(starts[-1:] + length)  # the shorter window at the end
+    samples, tokenizer = None if samples is None else check_count("samples", samples), source.tokenizer
 
-    model = source.model.to(place)
-    if depth != "all":
-        model.warn_if_untrained(chosen)
-    batches = (tokens.windows(group, length) for group in progress("Scoring", groups, unit="batch"))
-    losses = exit_losses(model, batches, depths)
+    def load() -> Model:  # after the data, whose faults show sooner
+        if depth != "all":
+            source.model.warn_if_untrained(chosen)
+        return source.model.to(place)
+
+    answers: dict[str, Any] = {}
+    if answers_only:
+        read = read_examples(data, tokenizer, config, seq_len)
+        rows = read.spread(samples)
+        scores = score_answers(load(), rows, tokenizer, chosen, depths, place)
+        losses, cut_rows = scores.losses, len(rows) - len(scores.matches) + read.left_out
+        answers = {"exact_match": scores.exact_match, "exact_match_error": scores.standard_error}
+        answers |= {"rows": len(scores.matches), "cut_rows": cut_rows}
+        scored = (labels[labels != IGNORED] for labels in (rows[index]["labels"] for index in range(len(rows))))
+    else:
+        length = window_length(seq_len, config)
+        tokens = tokenize(data, tokenizer, config.vocab_size)
+        groups = _window_starts(tokens, length := min(length, len(tokens)), samples)
+        model = load()
+        batches = (tokens.windows(group, length) for group in progress("Scoring", groups, unit="batch"))
+        losses = exit_losses(model, batches, depths)
+        scored = (tokens.window(start, length)[1:] for group in groups for start in group)
     if not all(map(math.isfinite, losses.values())):
         raise TaperedError("The loss is not finite. Try --dtype float32, and check the weights for NaN.")
-    costs = depth_costs(model)
+    costs, (count, size) = depth_costs(source.model), _tokens_and_bytes(scored, tokenizer)
     return Evaluation(
         depth=chosen,
         loss=losses[chosen],
         perplexity=perplexity(losses[chosen]),
-        tokens=int(sum(min(length, len(tokens) - start) - 1 for group in groups for start in group)),
+        tokens=count,
         aulb=aulb(list(losses.values())) if depth == "all" else None,
         depths=[DepthScore(k, loss, perplexity(loss), **asdict(costs[k - 1])) for k, loss in losses.items()],
+        bits_per_byte=losses[chosen] * count / math.log(2) / size if size else None,
+        **answers,
     )
+
+
+def _window_starts(tokens: Tokens, length: int, samples: int | None) -> list[np.ndarray]:
+    starts, size = tokens.spread(samples, length), max(1, _BATCH_TOKENS // length)
+    groups = [starts[first : first + size] for first in range(0, len(starts), size)]
+    if samples is None and len(tokens) % length > 1:
+        groups.append(starts[-1:] + length)  # the shorter window at the end
+    return groups
+
+
+def _tokens_and_bytes(pieces: Iterable[torch.Tensor], tokenizer: Tokenizer) -> tuple[int, int]:
+    """An end token is scored, and stands for no bytes."""
+    count = size = 0
+    for ids in pieces:
+        count += len(ids)
+        size += len(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).encode())
+    return count, size

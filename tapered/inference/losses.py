@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..aliases import Model
+from ..data.examples import IGNORED
 
 _LOGIT_ROWS = 1024  # logits are large
 
@@ -18,15 +19,27 @@ def exit_losses(
     totals, count = dict.fromkeys(depths, 0.0), 0
     for batch in batches:
         batch = batch.to(device or model.device)
-        depth_pass = model.base_model.new_pass(max(depths), keep=depths)
-        model.base_model(batch, depth_pass=depth_pass, use_cache=False)
-        for depth in depths:
-            states, targets = depth_pass.states[depth][:, :-1].flatten(0, 1), batch[:, 1:].flatten()
-            for rows, wanted in zip(states.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
-                logits = model.exit_logits(rows, depth).float()
-                totals[depth] += nn.functional.cross_entropy(logits, wanted, reduction="sum").item()
+        for depth, (loss, _) in exit_scores(model, batch, batch, depths).items():
+            totals[depth] += loss
         count += batch[:, 1:].numel()
     return {depth: total / count for depth, total in totals.items()}
+
+
+def exit_scores(
+    model: Model, ids: torch.Tensor, labels: torch.Tensor, depths: Sequence[int]
+) -> dict[int, tuple[float, torch.Tensor]]:
+    """For each exit, the summed loss of the labels that are not ignored, and the likeliest token in place of each."""
+    depth_pass, scored = model.base_model.new_pass(max(depths), keep=depths), labels[:, 1:] != IGNORED
+    model.base_model(ids, depth_pass=depth_pass, use_cache=False)
+    scores = {}
+    for depth in depths:
+        states, targets, loss, likeliest = depth_pass.states[depth][:, :-1][scored], labels[:, 1:][scored], 0.0, []
+        for rows, wanted in zip(states.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
+            logits = model.exit_logits(rows, depth).float()
+            loss += nn.functional.cross_entropy(logits, wanted, reduction="sum").item()
+            likeliest.append(logits.argmax(-1))
+        scores[depth] = loss, torch.cat(likeliest)
+    return scores
 
 
 def perplexity(loss: float) -> float:

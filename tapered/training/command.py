@@ -2,13 +2,11 @@
 
 import contextlib
 import copy
-import hashlib
 import math
 import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, TrainingArguments, set_seed
 
@@ -17,10 +15,11 @@ from ..checkpoint.card import Origin, describe_call, write_card
 from ..checkpoint.loading import fingerprint, load_model, load_tokenizer, own_weights, rebuild
 from ..checkpoint.output import SHARD_SIZE
 from ..checkpoint.source import Source
-from ..data import DataLike, local_paths, tokenize, window_length
+from ..configuration.counting import count_parameters, empty_model
+from ..data import DataLike, Examples, local_paths, read_examples, tokenize, window_length
+from ..data.examples import pad
 from ..devices import require_memory
 from ..errors import TaperedError
-from ..inference.cost import count_parameters, empty_model
 from .arguments import training_arguments
 from .lora import add_adapters, merge_adapters
 from .options import Options
@@ -41,7 +40,7 @@ def train(
     command: str | None = None,
     **options: Any,
 ) -> TrainingReport | None:
-    """Train a checkpoint on packed text, and save it with a model card. Only the main process returns a report.
+    """Train a checkpoint on text or on answers, and save it with a card. Only the main process returns a report.
 
     Args:
         name: A Hub name, a folder, or with `from_scratch` a recipe file.
@@ -89,11 +88,10 @@ def _trainer(
     tokenizer: Tokenizer,
     folder: RunFolder,
 ) -> TaperedTrainer:
-    length, held_out = window_length(settings.seq_len, config), None
-    windows = PackedWindows.of(tokenize(data, tokenizer, config.vocab_size), length)
+    windows, held_out = _read(data, tokenizer, config, settings), None
     if settings.eval_data is not None:
-        held_out = PackedWindows.of(tokenize(settings.eval_data, tokenizer, config.vocab_size), length)
-        if np.array_equal(held_out.tokens.ids, windows.tokens.ids):
+        held_out = _read(settings.eval_data, tokenizer, config, settings)
+        if held_out.fingerprint() == windows.fingerprint():
             raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
 
     set_seed(arguments.seed)
@@ -105,7 +103,14 @@ def _trainer(
     if arguments.should_save:
         folder.begin(job)
     callbacks = [TokenizerSaver(tokenizer)]
-    return TaperedTrainer(model, arguments, train_dataset=windows, eval_dataset=held_out, callbacks=callbacks)
+    return TaperedTrainer(model, arguments, pad, train_dataset=windows, eval_dataset=held_out, callbacks=callbacks)
+
+
+def _read(data: DataLike, tokenizer: Tokenizer, config: Config, settings: Options) -> PackedWindows | Examples:
+    if settings.answers_only:
+        return read_examples(data, tokenizer, config, settings.seq_len)
+    length = window_length(settings.seq_len, config)
+    return PackedWindows.of(tokenize(data, tokenizer, config.vocab_size), length)
 
 
 def _tokenizer(source: Source, data: DataLike, config: Config, settings: Options) -> Tokenizer:
@@ -118,7 +123,7 @@ def _tokenizer(source: Source, data: DataLike, config: Config, settings: Options
 
 
 def _describe_job(
-    model: Model, settings: Options, windows: PackedWindows, arguments: TrainingArguments
+    model: Model, settings: Options, windows: PackedWindows | Examples, arguments: TrainingArguments
 ) -> dict[str, Any]:
     """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
     config = model.config
@@ -127,8 +132,8 @@ def _describe_job(
         "optimiser": [arguments.optim, arguments.learning_rate, arguments.lr_scheduler_type, arguments.weight_decay],
         "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
         "LoRA setting": settings.lora and settings.lora_rank,
-        "data": hashlib.sha256(windows.tokens.ids.data).hexdigest(),
-        "batch": [windows.length, _windows_per_step(arguments)],
+        "data": windows.fingerprint(),
+        "batch": [getattr(windows, "length", None), _windows_per_step(arguments)],
         "seed": [arguments.seed, arguments.data_seed],
     }
 
@@ -149,14 +154,12 @@ def _run(trainer: TaperedTrainer, folder: RunFolder) -> TrainingReport:
         raise TaperedError("Training diverged: the weights are not finite. Lower the learning rate.")
     state, windows = trainer.state, trainer.train_dataset
     eval_loss = None if trainer.eval_dataset is None else trainer.evaluate()["eval_loss"]
-    if trainer.is_fsdp_enabled:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    trainer.save_model(str(folder.staging / "trained"))
+    trainer.save_whole(folder.staging / "trained")
 
     per_step = _windows_per_step(trainer.args)
     epochs, steps = divmod(state.global_step, math.ceil(len(windows) / per_step))
     logged = [entry["loss"] for entry in state.log_history if "loss" in entry] or [metrics["train_loss"]]
-    tokens = (epochs * len(windows) + steps * per_step) * windows.length
+    tokens = (epochs * len(windows) + steps * per_step) * windows.token_count // len(windows)
     is_telescopic = trainer.model.config.depth_sampler is not None
     return TrainingReport(state.global_step, tokens, metrics["train_runtime"], logged[-1], is_telescopic, eval_loss)
 

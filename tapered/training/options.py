@@ -21,7 +21,8 @@ class Options(Shape):
         from_scratch: Take only the config, and draw new weights.
         tokenizer: From scratch, a tokenizer's Hub name or folder. The default is the model's, or else a new one.
         lora: Train LoRA adapters of rank `lora_rank`, and DWA.
-        seq_len: The tokens in a window.
+        answers_only: Keep rows apart, and score only their completions or assistant turns, with the end token.
+        seq_len: The tokens in a window, or the most in a row.
         eval_data: Text to score at the end, and whenever Trainer's `eval_strategy` says.
         dtype: Of the arithmetic. The weights at work are float32, and are saved in the source's dtype.
     """
@@ -31,6 +32,7 @@ class Options(Shape):
     tokenizer: Name | None = None
     lora: bool = False
     lora_rank: int = 16
+    answers_only: bool = False
     seq_len: int | None = None
     eval_data: DataLike | None = None
     device: str | None = None

@@ -1,5 +1,7 @@
 """A token stream as equal windows for Trainer."""
 
+import hashlib
+
 import numpy as np
 import torch
 
@@ -17,6 +19,13 @@ class PackedWindows(torch.utils.data.Dataset):
         """All of the text, less a remainder shorter than one window."""
         length = min(length, len(tokens))
         return cls(tokens, tokens.spread(None, length), length)
+
+    @property
+    def token_count(self) -> int:
+        return len(self) * self.length
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.tokens.ids.data).hexdigest()
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -6,15 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.data import Sampler
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..aliases import Model, Tokenizer
 from ..checkpoint.loading import quiet
+from ..data.examples import Examples, SimilarLengths
 from ..modeling.telescopic_tapered import draw_depth
 
 
 class TaperedTrainer(Trainer):
-    """The stock Trainer, with no weight decay on DWA or the lens, and its logs on standard error."""
+    """The stock Trainer, with no weight decay on DWA or the lens, and its logs on standard error.
+
+    Given `Examples`, it batches rows of like length.
+    """
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Sampler[int] | None:
+        if not isinstance(self.train_dataset, Examples) or self.args.train_sampling_strategy != "random":
+            return super()._get_train_sampler(*args, **kwargs)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return SimilarLengths(self.train_dataset.lengths, self.args.train_batch_size * self.args.world_size, seed)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         with contextlib.redirect_stdout(sys.stderr):
@@ -28,6 +39,12 @@ class TaperedTrainer(Trainer):
         # Resumed from its last step, Trainer would take one more before it saw that the run is over.
         is_over = self.state.global_step >= self.state.max_steps
         return ([], None) if is_over else super().get_batch_samples(*args, **kwargs)
+
+    def save_whole(self, folder: Path) -> None:
+        """Call it in every process, since under FSDP none holds the whole model."""
+        if self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        self.save_model(str(folder))
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return [name for name in super().get_decay_parameter_names(model) if not name.endswith(".offsets")]

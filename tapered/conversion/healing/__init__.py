@@ -1,5 +1,5 @@
 """Healing: the cut model learns from its source."""
 
-from .distilling import heal, healed
+from .distilling import heal
 
-__all__ = ["heal", "healed"]
+__all__ = ["heal"]

@@ -12,6 +12,7 @@ from ..calibration import Text
 from ..cutting.resizing import final_norm_of, run_through
 from ..head import Head, matrix_power
 from ..streaming import LayerStream, working_copy
+from ..task import Task
 from ..tuning import token_batches, tune
 
 _RATE = 0.07  # over the hidden size, in whitened coordinates
@@ -20,21 +21,23 @@ _BATCH_TOKENS = 256
 
 
 @torch.no_grad()
-def with_lens(model: Model, text: Text, compute: Compute) -> tuple[Model, dict[int, float]]:
+def with_lens(model: Model, text: Text | Task, compute: Compute) -> tuple[Model, dict[int, float]]:
     """The model with its lens fitted, and the held-out loss of some exits."""
-    offsets, layers = fit_lens(model, text.calibration(), compute), model.config.num_hidden_layers
+    windows, scored = text.answer_windows() if isinstance(text, Task) else (text.calibration(), None)
+    offsets, layers = fit_lens(model, windows, compute, scored), model.config.num_hidden_layers
     if not offsets.isfinite().all():
         raise TaperedError(f"The lens does not fit in {model.dtype}. Save the source in bfloat16 or float32.")
     model = rebuild(model, model.config, {f"{model.base_model_prefix}.lens.offsets": offsets})
     return model, text.losses(model, sorted({max(1, round(layers * share)) for share in (0.25, 0.5, 0.75, 0.9)}))
 
 
-def fit_lens(model: Model, windows: torch.Tensor, compute: Compute) -> torch.Tensor:
-    """`ExitLens.offsets` for this model, in its dtype."""
+def fit_lens(model: Model, windows: torch.Tensor, compute: Compute, scored: torch.Tensor | None = None) -> torch.Tensor:
+    """`ExitLens.offsets` for this model, in its dtype. A mask `scored` picks the positions to fit on."""
+    fitted = slice(None) if scored is None else scored.flatten()
     layers, final_norm, head = model.base_model.decoder_layers, final_norm_of(model, compute), Head(model, compute)
     stream = LayerStream(model, windows, compute)
     run_through(model, stream, len(layers), "Running the full model")
-    target = LensTarget(head, stream.normed(final_norm).to(compute.device))
+    target = LensTarget(head, stream.normed(final_norm)[fitted].to(compute.device))
 
     size = model.config.hidden_size
     offsets = torch.empty(len(layers) - 1, size, size, dtype=model.dtype)
@@ -42,7 +45,7 @@ def fit_lens(model: Model, windows: torch.Tensor, compute: Compute) -> torch.Ten
     for index in progress("Fitting exits", range(len(offsets)), unit="exit"):
         stream.advance(working_copy(layers[index], compute))
         states = torch.cat([final_norm(state.to(compute.device)) for state in stream.states]).flatten(0, 1)
-        offsets[index] = target.fit(states).cpu() - torch.eye(size)
+        offsets[index] = target.fit(states[fitted]).cpu() - torch.eye(size)
     return offsets
 
 

@@ -23,11 +23,12 @@ _TOKENS_PER_NEURON = 8
 
 @torch.no_grad()
 def with_measured_widths(source: Model, target: Config, text: Text, compute: Compute) -> Config:
-    """A copy of `target`, with the same total width."""
-    measured = copy.deepcopy(target)
+    """A copy of `target`, with the same total width. `source` has as many layers."""
+    measured, options = copy.deepcopy(target), text.options
     measured.intermediate_size = source.config.widths  # at a budget of 1, moving a trained neuron can only lose
-    if text.options.budget != 1:
-        measured.intermediate_size = allocate(cost_curves(source, text.calibration(), compute), sum(target.widths))
+    if options.budget != 1 or options.rounds_every_width:
+        curves = cost_curves(source, text.calibration(), compute)
+        measured.intermediate_size = allocate(curves, sum(target.widths), text.multiple, options.rounds_every_width)
     return measured
 
 
@@ -70,32 +71,39 @@ def _some(windows: torch.Tensor, tokens: int, offset: int = 0) -> torch.Tensor:
     return windows[min(offset, stride - 1) :: stride]
 
 
-def allocate(curves: list[torch.Tensor], total: int) -> list[int]:
-    """Widths that sum to `total`, reached by removing the cheapest block of neurons again and again."""
+def allocate(
+    curves: list[torch.Tensor], total: int, multiple: int = WIDTH_MULTIPLE, round_all: bool = False
+) -> list[int]:
+    """Widths that sum to `total`, reached by removing the cheapest block of neurons again and again.
+
+    With `round_all` every width is a multiple, and the sum may fall short of `total`.
+    """
+    if round_all:
+        curves, total = [curve[len(curve) % multiple :] for curve in curves], total - total % multiple
     widths = [len(curve) for curve in curves]
     if total >= sum(widths):
-        return _share_surplus(curves, total)
+        return _share_surplus(curves, total, multiple)
 
     def next_block(index: int) -> tuple[float, int, int]:
-        size = widths[index] % WIDTH_MULTIPLE or WIDTH_MULTIPLE
+        size = widths[index] % multiple or multiple
         start = len(curves[index]) - widths[index]
         return curves[index][start : start + size].mean().item(), index, size
 
-    queue = [next_block(index) for index, width in enumerate(widths) if width > WIDTH_MULTIPLE]
+    queue = [next_block(index) for index, width in enumerate(widths) if width > multiple]
     heapq.heapify(queue)
-    while (excess := sum(widths) - total) > 0:
+    while queue and (excess := sum(widths) - total) > 0:
         _, index, size = heapq.heappop(queue)
         widths[index] -= min(size, excess)
-        if widths[index] > WIDTH_MULTIPLE:
+        if widths[index] > multiple:
             heapq.heappush(queue, next_block(index))
     return widths
 
 
-def _share_surplus(curves: list[torch.Tensor], total: int) -> list[int]:
+def _share_surplus(curves: list[torch.Tensor], total: int, multiple: int) -> list[int]:
     """No curve reaches past a layer's width, so new neurons go in proportion to what its weakest half is worth."""
     need = [curve[: len(curve) // 2 + 1].mean().item() + 1e-30 for curve in curves]
     added = [0] * len(curves)
     while (surplus := total - sum(map(len, curves)) - sum(added)) > 0:
-        index = min(range(len(curves)), key=lambda i: (added[i] + WIDTH_MULTIPLE / 2) / need[i])
-        added[index] += min(WIDTH_MULTIPLE, surplus)
+        index = min(range(len(curves)), key=lambda i: (added[i] + multiple / 2) / need[i])
+        added[index] += min(multiple, surplus)
     return [len(curve) + extra for curve, extra in zip(curves, added, strict=True)]

@@ -1,0 +1,184 @@
+"""Shrinking for one task."""
+
+import json
+import sys
+from pathlib import Path
+
+import commands
+import distributed_worker
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, TrainingArguments
+
+import tapered
+from tapered.conversion.healing import gradual, matching
+from tapered.conversion.options import Options
+from tapered.conversion.task import Task
+from tapered.data import read_examples
+from tapered.data.examples import pad
+from tapered.devices import Compute
+
+SHORT = ["--size", 0.6, "--multiple-of", 8, "--answers-only", "--heal-tokens", 8000, "--samples", 64]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_the_three_commands_give_a_smaller_model_that_answers_as_well(tuned, rows_file, tmp_path):
+    options = ["--size", 0.6, "--multiple-of", 8, "--data", rows_file, "--answers-only"]
+    printed = commands.succeed("convert", tuned, tmp_path / "small", *options, "--heal-tokens", 60000)
+    assert "Exact match:" in printed and "held-out rows" in printed
+    small, source = (AutoModelForCausalLM.from_pretrained(name) for name in (tmp_path / "small", tuned))
+    assert 0.59 < small.num_parameters() / source.num_parameters() <= 0.6
+    assert len(set(small.config.widths)) > 1 and not any(width % 8 for width in small.config.widths)
+    assert torch.equal(small.lm_head.weight, source.lm_head.weight)
+
+    test = ["--data", tiny.write_rows(tmp_path / "test.jsonl", tiny.requests(200, seed=1)), "--answers-only", "--json"]
+    before, after = (json.loads(commands.succeed("eval", name, *test)) for name in (tuned, tmp_path / "small"))
+    assert after["exact_match"] >= 0.97 * before["exact_match"] > 0.8
+
+
+def test_a_size_that_costs_too_much_is_called_so(tuned, rows_file):
+    size = tapered.plan(tuned, multiple_of=2, schedule="uniform").smallest_size
+    model = tapered.convert(tuned, size=size, multiple_of=2, data=rows_file, answers_only=True)
+    report = model.conversion_report
+    assert model.config.num_hidden_layers == 2 and report.plan.layers == [0, 5]
+    assert report.exact_match["converted"] < 0.9 * report.exact_match["source"] and "cost too much" in str(report)
+
+
+def test_the_cut_beats_dropping_the_least_active_neurons(tuned, rows_file):
+    report = tapered.convert(tuned, "uniform", budget=0.25, data=rows_file, answers_only=True).conversion_report
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tuned), tiny.tokenizer()
+    task = Task(Options(data=rows_file, answers_only=True), tapered.taper(model.config), tokenizer, Compute.pick("cpu"))
+
+    def keep_most_active(_, args):
+        return args[0].index_fill(-1, args[0].square().sum((0, 1)).argsort()[:48], 0)
+
+    for layer in model.model.layers:
+        layer.mlp.down_proj.register_forward_pre_hook(keep_most_active)
+    assert report.losses["converted"] < 0.7 * model(**pad([task.held_out[i] for i in range(len(task.held_out))])).loss
+
+
+def test_every_family_shrinks_in_steps(family):
+    model, data = tiny.stock_model(family), tapered.Data([tiny.requests(16)])
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    size = 0.92 if family in ("jamba", "rwkv", "qwen3_5_text") else 0.55
+    options = {"size": size, "multiple_of": 16, "data": data, "answers_only": True, "heal_tokens": 200}
+    result = tapered.convert(model, tokenizer=tiny.tokenizer(), dwa="2x2", **options)
+    assert result.num_parameters() <= size * model.num_parameters()
+    assert result.conversion_report.losses["healed"] < result.conversion_report.losses["source"] + 0.5
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_loss_is_the_formula_written_out_for_each_row(tmp_path):
+    teacher, student = tiny.tapered_model(depth_sampler=None), tiny.tapered_model(depth_sampler=None)
+    rows = read_examples(tapered.Data([tiny.requests(5)]), tiny.tokenizer(), teacher.config, None)
+    nats, answers, errors = 0, 0, []
+    for row in (rows[index] for index in range(5)):
+        ours, theirs = (
+            m(row["input_ids"][None], labels=row["labels"][None], output_hidden_states=True) for m in (student, teacher)
+        )
+        nats, answers = nats + ours.loss * (row["labels"] >= 0).sum(), answers + (row["labels"] >= 0).sum()
+        ours, theirs = (torch.cat(out.hidden_states[1:])[:, :-1] for out in (ours, theirs))
+        errors.append(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).square().flatten())
+    trainer = matching.MatchingTrainer(student, TrainingArguments(str(tmp_path), use_cpu=True))
+    trainer.teacher, trainer.layers = matching.Teacher(teacher, rows_repeat=True), range(6)
+    expected = nats / answers + matching.STATE_WEIGHT * torch.cat(errors).mean()
+    for order in ([0, 1, 2, 3, 4], [4, 2, 0, 1, 3]):  # the second time from the teacher's memory
+        assert_close(trainer.compute_loss(student, rows.batch(order)), expected, atol=0, rtol=1e-3)
+
+
+def test_no_held_out_prompt_is_learned_from(rows_file):
+    config, tokenizer = tapered.taper(tiny.stock_config()), tiny.tokenizer()
+    task = Task(Options(data=rows_file, answers_only=True), config, tokenizer, Compute.pick("cpu"))
+    held, learned = ({tuple(r[i]["input_ids"].tolist()) for i in range(len(r))} for r in (task.held_out, task.training))
+    assert held and not held & learned and len(held | learned) == len({row["prompt"] for row in tiny.requests(800)})
+
+
+def test_a_lens_is_fitted_to_the_answers(tuned, rows_file):
+    model = tapered.convert(tuned, "keep", data=rows_file, answers_only=True, exit_lens=True)
+    raw = tapered.evaluate(tuned, rows_file, answers_only=True, depth="all").depths[2].loss
+    assert model.conversion_report.exit_losses[3] < raw and "lossless" in str(model.conversion_report)
+
+
+def test_a_kill_at_any_step_resumes_to_the_same_weights(tuned, rows_file, tmp_path, monkeypatch):
+    commands.succeed("convert", tuned, tmp_path / "whole", "--data", rows_file, *SHORT)
+    events, kills = [], {0, 1, 3, 4, 9, 20}  # in the first cut, early in a stage, in later cuts, and late in the last
+
+    def interruptible(real):
+        def call(*args, **kwargs):
+            events.append(real.__name__)
+            if len(events) - 1 in kills:
+                raise KeyboardInterrupt
+            return real(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(gradual, "cut", interruptible(gradual.cut))
+    monkeypatch.setattr(
+        matching.MatchingTrainer, "training_step", interruptible(matching.MatchingTrainer.training_step)
+    )
+    statuses = [
+        commands.attempt("convert", tuned, tmp_path / "out", "--data", rows_file, *SHORT).status for _ in range(7)
+    ]
+    assert statuses == [130] * 6 + [0] and {events[index] for index in kills} == {"cut", "training_step"}
+    assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
+
+
+@pytest.mark.parametrize(("strategy", "kind"), [("ddp", "answers"), ("fsdp", "answers"), ("fsdp", "text")])
+def test_two_processes_heal_as_one_does(strategy, kind, tuned, rows_file, text_file, tmp_path):
+    on_text = ["--data", text_file, "--seq-len", 32, "--samples", 16, "--widths", "4,4,4,4,4,4", "--heal-tokens", 8000]
+    options = [*(["--data", rows_file, *SHORT] if kind == "answers" else on_text), "--device", "cpu"]
+    commands.succeed("convert", tuned, tmp_path / "one", *options)
+    launcher = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        commands.free_port(),
+    ]
+    if strategy == "ddp":
+        launcher += ["--multi_gpu", "-m", "tapered"]
+    else:
+        launcher += ["--use_fsdp", "--fsdp_version", 2, "--fsdp_reshard_after_forward", "true"]
+        launcher += ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", Path(distributed_worker.__file__), "tapered"]
+    printed = commands.process([*launcher, "convert", tuned, tmp_path / "two", *options])
+    assert printed.count("Parameters:") == 1 and "discarded" not in printed
+    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--size 0.1 --data ROWS --answers-only", "smallest possible for this model is 0.4"),
+        ("--size 50", "at most 1"),
+        ("--size 0.5 --budget 0.5", "Give one of the two"),
+        ("--size 0.5 --widths 8,8,8,8,8,8", "widths"),
+        ("--size 0.8 --schedule keep", "Drop size"),
+        ("--size 0.8 --multiple-of 0", "multiple_of"),
+        ("--size 0.8 --answers-only", "--data"),
+        ("--size 0.8 --answers-only --data TEXT", "plain text"),
+        ("--size 0.8 --answers-only --data FEW", "too few rows to hold any out"),
+        ("--size 0.8 --answers-only --data ROWS --eval-data ROWS", "held out"),
+        ("--size 0.8 --data TEXT --eval-data ROWS", "--answers-only"),
+    ],
+)
+def test_bad_input_is_refused_before_the_work(options, cause, source, rows_file, text_file, tmp_path):
+    files = {"ROWS": rows_file, "TEXT": text_file, "FEW": tiny.write_rows(tmp_path / "few.jsonl", tiny.requests(3))}
+    options = [files.get(option, option) for option in options.split()]
+    assert cause in commands.refuse(tmp_path, "convert", source, tmp_path / "out", *options)
+
+
+@pytest.mark.parametrize("size", [0.8, 0.5])
+def test_a_size_is_met_on_running_text_too(size, source, text_file):
+    model = tapered.convert(source, size=size, data=text_file, samples=16, seq_len=32)
+    plan = model.conversion_report.plan
+    assert size - 0.1 < model.num_parameters() / plan.parameters_before <= size
+    assert not any(width % 32 for width in model.config.widths) and (plan.layers is None) == (size == 0.8)
