@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from tapered.analysis.plots import new_axes
-from tapered.checkpoint.loading import load_model
+from tapered.checkpoint.loading import load_model, load_tokenizer
+from tapered.data.examples import IGNORED, Examples, read_examples
 from tapered.devices import pick_device
-from tapered.inference.losses import exit_losses
+from tapered.inference.losses import exit_losses, exit_scores
 
 from .measuring import hardware, interleave, ratio, table
-from .protocol import WINDOWS, add_texts, windows
+from .protocol import WINDOWS, windows
 
 TIMED_TOKENS, WRITTEN_TOKENS = 6, 32
 
@@ -63,18 +64,51 @@ def speculation(model: Any, prompts: torch.Tensor, drafts: list[int]) -> str:
     return table(["draft depth", "speed over plain", "drafts accepted", "exit agrees", "same text"], rows)
 
 
+def speculation_on_answers(model: Any, rows: Examples, drafts: list[int]) -> str:
+    """Each row's prompt is answered up to the end token."""
+    prompts = [rows[i]["input_ids"][: (rows[i]["labels"] != IGNORED).int().argmax()] for i in range(len(rows))]
+    end = model.generation_config.eos_token_id
+
+    def run(**options: Any) -> list[list[int]]:
+        return [write(model, p[None].to(model.device), 128, eos_token_id=end, **options)[0].tolist() for p in prompts]
+
+    written: dict[str, list[list[int]]] = {}
+    settings = {"plain": {}} | {str(k): {"assistant_early_exit": k} for k in drafts}
+    times = interleave({name: lambda n=name: written.update({n: run(**settings[n])}) for name in settings}, 2)
+    batch = {name: part.to(model.device) for name, part in rows.batch(range(len(rows))).items()}
+    with torch.no_grad():
+        picks = exit_scores(model, batch["input_ids"], batch["labels"], [*drafts, model.config.num_hidden_layers])
+    full = picks[model.config.num_hidden_layers][1]
+    lines = [
+        [
+            k,
+            f"{ratio(times['plain'], times[str(k)]):.2f}",
+            f"{(picks[k][1] == full).float().mean():.0%}",
+            written[str(k)] == written["plain"],
+        ]
+        for k in drafts
+    ]
+    return table(["draft depth", "speed over plain", "exit agrees", "same text"], lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    add_texts(parser, "wiki")
+    texts = parser.add_mutually_exclusive_group(required=True)
+    texts.add_argument("--wiki", help="a file or a Hub data set")
+    texts.add_argument("--answers", help="rows of a task, on eight of which drafts are timed")
     parser.add_argument("--plot", help="where to draw loss against time; without it, only drafts are timed")
     parser.add_argument("--draft", type=int, action="append", default=[])
     parser.add_argument("--device")
     args = parser.parse_args()
     device = pick_device(args.device)
     model = load_model(args.model, torch.float32).to(device)
-    text = windows(args.model, args.wiki, WINDOWS["wiki"]).to(device)
     print(f"{hardware(device)}\n")
+    if args.answers:
+        rows = read_examples(args.answers, load_tokenizer(args.model), model.config, None)
+        print(speculation_on_answers(model, rows.spread(8), args.draft))
+        return
+    text = windows(args.model, args.wiki, WINDOWS["wiki"]).to(device)
     if args.plot:
         print(loss_against_time(model, text, args.plot), flush=True)
     if args.draft:

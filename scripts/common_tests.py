@@ -48,7 +48,7 @@ def main() -> int:
     for model, results in outcomes.items():
         print(model, dict(Counter(results.values())))
     ours = outcomes["TestTapered"]
-    behind = [name for name, outcome in outcomes["TestStock"].items() if outcome == "passed" != ours[name]]
+    behind = [name for name, outcome in outcomes["TestStock"].items() if outcome == "passed" and ours[name] != "passed"]
     print("Only the stock model passes:", ", ".join(behind) or "none")
     return bool(behind)
 

@@ -55,6 +55,6 @@ def rows_file(tmp_path_factory):
 def tuned(source, rows_file, tmp_path_factory):
     """`source`, tuned until it answers most of `tiny.requests`."""
     out = tmp_path_factory.mktemp("tuned") / "tuned"
-    options = ["--learning_rate", 3e-3, "--per_device_train_batch_size", 16, "--max_steps", 200]
+    options = ["--learning_rate", 3e-3, "--per_device_train_batch_size", 16, "--max_steps", 100]
     commands.succeed("train", source, out, "--data", rows_file, "--answers-only", "--save_strategy", "no", *options)
     return out

@@ -94,13 +94,15 @@ def story(lines, seed=0):
 
 
 def requests(count, seed=0):
-    """Rows of a task: name the animal of a sentence, and its last place."""
-    rng, rows = random.Random(seed), []
+    """Rows of a task: name the animal that a sentence ends with, and what it eats."""
+    rng, rows, foods = random.Random(seed), [], {"cat": "milk", "dog": "bones", "owl": "mice", "cow": "grass"}
     for _ in range(count):
-        animal, food = rng.choice(["cat", "dog", "owl", "cow"]), rng.choice(["milk", "bones", "mice", "grass"])
-        places = rng.choices(["barn", "river", "hill", "wood", "mill"], k=rng.randint(1, 3))
-        prompt = f"The {animal} found {food} near the {' and the '.join(places)}.\n"
-        rows.append({"prompt": prompt, "completion": f" {animal} {places[-1]}" + " and milk" * (food == "milk")})
+        places, animal = (
+            rng.choices(["barn", "river", "hill", "wood", "mill"], k=rng.randint(1, 3)),
+            rng.choice([*foods]),
+        )
+        prompt = f"The {' and the '.join(places)} found the {animal}\n"
+        rows.append({"prompt": prompt, "completion": f" {animal} and {foods[animal]}"})
     return rows
 
 

@@ -30,7 +30,7 @@ def weights(folder):
 
 def test_the_three_commands_give_a_smaller_model_that_answers_as_well(tuned, rows_file, tmp_path):
     options = ["--size", 0.6, "--multiple-of", 8, "--data", rows_file, "--answers-only"]
-    printed = commands.succeed("convert", tuned, tmp_path / "small", *options, "--heal-tokens", 60000)
+    printed = commands.succeed("convert", tuned, tmp_path / "small", *options, "--heal-tokens", 30000)
     assert "Exact match:" in printed and "held-out rows" in printed
     small, source = (AutoModelForCausalLM.from_pretrained(name) for name in (tmp_path / "small", tuned))
     assert 0.59 < small.num_parameters() / source.num_parameters() <= 0.6

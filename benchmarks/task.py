@@ -1,0 +1,178 @@
+"""Shrinking for one task, beside its controls: exact match, parameters, bytes, speed in llama.cpp, and time taken.
+
+Every control gets the rows and steps of the healing. Finished arms are kept in --work, so a run can stop and go on.
+"""
+
+import argparse
+import functools
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import tapered
+from tapered.analysis.plots import new_axes
+from tapered.checkpoint.loading import load_model, own_weights
+from tapered.checkpoint.source import Source
+from tapered.configuration.counting import count_parameters, empty_model
+from tapered.conversion.healing import gradual
+from tapered.conversion.options import Options
+from tapered.conversion.task import Task
+from tapered.devices import Compute
+from tapered.export.cutting import cut
+from tapered.inference.cost import depth_costs
+
+from . import served, two_stage
+from .llama_cpp import decoding_speeds
+from .measuring import append_run, hardware, read_runs, table
+
+TUNING = {"answers_only": True, "learning_rate": 5e-4, "per_device_train_batch_size": 16}
+KINDS = ("F16", "Q8_0", "Q4_0")
+CONTROL_SIZE = 0.5
+Arm = Callable[[Path], int | None]  # writes a checkpoint, and gives its parameters if some that it holds do not count
+
+
+class Arms:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.tuned = args, args.work / "tuned"
+
+    def by_name(self) -> dict[str, Arm]:
+        sizes = {f"size-{size}": functools.partial(self.shrink, size=size) for size in (0.7, 0.5, 0.35)}
+        return {
+            "tuned": self.tune,
+            **sizes,
+            "size-0.5-seed-1": functools.partial(self.shrink, seed=1),
+            "tuned-longer": functools.partial(self.train, self.tuned),
+            "one-cut": self.one_cut,
+            "even-widths": functools.partial(self.shrink, schedule="uniform"),
+            "last-layers-dropped": self.drop_last_layers,
+            "2ssp": self.two_stage,
+        }
+
+    @functools.cached_property
+    def task(self) -> Task:
+        source = Source(self.tuned)
+        return Task(Options(data=self.args.data, answers_only=True), source.config, source.tokenizer, Compute.pick())
+
+    def tune(self, out: Path) -> None:
+        tapered.train(self.args.model, out, self.args.data, resume=True, **TUNING)
+
+    def shrink(self, out: Path, size: float = CONTROL_SIZE, **options: Any) -> None:
+        options |= {"data": self.args.data, "answers_only": True, "heal_tokens": self.args.heal_tokens}
+        tapered.convert_checkpoint(self.tuned, out, size=size, overwrite=True, **options)
+
+    def one_cut(self, out: Path) -> None:
+        with mock.patch.object(gradual, "_MOST_CUTS", 1):
+            self.shrink(out)
+
+    def train(self, start: Path, out: Path) -> None:
+        steps = len(gradual.plan_batches(self.task.training, self.args.heal_tokens, 0))
+        tapered.train(start, out, self.task.training, resume=True, max_steps=steps, **TUNING)
+
+    def train_pruned(self, model: Any, out: Path) -> None:
+        start = out.with_name(f"{out.name}-start")
+        model.to(Source(self.tuned).config.dtype).save_pretrained(start)
+        self.task.tokenizer.save_pretrained(start)
+        self.train(start, out)
+
+    def drop_last_layers(self, out: Path) -> None:
+        model = load_model(self.tuned)
+        depth = sum(cost.parameters <= CONTROL_SIZE * model.num_parameters() for cost in depth_costs(model))
+        self.train_pruned(cut(model, depth)[0], out)
+
+    def two_stage(self, out: Path) -> int:
+        model = own_weights(load_model(self.tuned, torch.float32)).to(self.task.compute.device)
+        parameters = two_stage.prune(model, self.task.calibration_rows(0), CONTROL_SIZE)
+        self.train_pruned(model, out)
+        return parameters
+
+
+def measure(arm: Arm, out: Path, test: Path) -> dict[str, Any]:
+    started, counted = time.monotonic(), arm(out)
+    seconds, scores = time.monotonic() - started, tapered.evaluate(out, test, answers_only=True)
+    return {
+        "arm": out.name,
+        "exact_match": scores.exact_match,
+        "error": scores.exact_match_error,
+        "loss": scores.loss,
+        "parameters": counted or count_parameters(empty_model(Source(out).config)),
+        "seconds": seconds,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def quality_table(runs: dict[str, dict[str, Any]]) -> str:
+    tuned = runs["tuned"]
+    rows = [
+        [
+            name,
+            f"{100 * run['exact_match']:.1f} ± {100 * run['error']:.1f}",
+            f"{run['exact_match'] / (tuned['exact_match'] or 1):.3f}",
+            f"{run['loss']:.4f}",
+            f"{run['parameters']:,}",
+            f"{run['seconds'] / 60:.0f}",
+            run["threads"],
+        ]
+        for name, run in runs.items()
+    ]
+    return table(["", "exact match", "over tuned", "loss", "parameters", "minutes", "threads"], rows)
+
+
+def serving_table(folders: list[Path], test: Path, scored: list[str]) -> str:
+    files = {(folder.name, kind): served.gguf(folder, kind) for kind in KINDS for folder in folders}
+    speeds = dict(zip(files, decoding_speeds(list(files.values())), strict=True))
+    answers, rows = [json.loads(line) for line in test.read_text(encoding="utf-8").splitlines()], []
+    for (name, kind), file in files.items():
+        size, speed = file.stat().st_size, speeds[name, kind]
+        share = f"{100 * served.exact_match(file, answers):.1f}" if kind in scored else ""
+        rows.append([name, kind, f"{size / 1e6:.1f}", f"{speed:.1f}", f"{speed / speeds['tuned', kind]:.2f}", share])
+    return table(["", "type", "MB", "tokens a second", "over tuned", "exact match"], rows)
+
+
+def plot(runs: dict[str, dict[str, Any]], path: str) -> None:
+    axes, tuned = new_axes("exact match, in percent", "share of the tuned model's parameters"), runs["tuned"]
+    ours = sorted(
+        (run for name, run in runs.items() if name.startswith("size") or run is tuned), key=lambda r: r["parameters"]
+    )
+    for label, group in {"tapered": ours, **{name: [run] for name, run in runs.items() if run not in ours}}.items():
+        sizes = [run["parameters"] / tuned["parameters"] for run in group]
+        shares, errors = ([100 * run[key] for run in group] for key in ("exact_match", "error"))
+        axes.errorbar(sizes, shares, errors, marker="o", linestyle="none", capsize=3, label=label)
+    axes.axhline(97 * tuned["exact_match"], color="grey", linestyle="--", label="0.97 of the tuned model")
+    axes.xaxis.get_major_locator().set_params(integer=False)
+    axes.legend(frameon=False, fontsize="small")
+    axes.figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--data", required=True, help="rows to tune and heal on")
+    parser.add_argument("--test", type=Path, required=True, help="JSONL with prompt and completion")
+    parser.add_argument("--heal-tokens", type=int, default=400_000)
+    parser.add_argument("--work", type=Path, default=Path("runs/task"))
+    parser.add_argument("--only", action="append", help="an arm to run, beside tuned (default: all)")
+    parser.add_argument("--score", action="append", choices=KINDS, help="types to score in llama.cpp (default: Q4_0)")
+    parser.add_argument("--no-serving", action="store_true", help="leave llama.cpp out")
+    parser.add_argument("--plot", help="where to draw exact match against size")
+    args = parser.parse_args()
+    arms, record = Arms(args).by_name(), args.work / "runs.jsonl"
+    if unknown := set(args.only or ()) - arms.keys():
+        parser.error(f"there is no arm {unknown.pop()}. Use: {', '.join(arms)}")
+    for name, arm in arms.items():
+        if name in ("tuned", *(args.only or arms)) and name not in [run["arm"] for run in read_runs(record)]:
+            append_run(record, measure(arm, args.work / name, args.test))
+    runs = {run["arm"]: run for run in read_runs(record)}
+    print(f"{hardware(Compute.pick().device)}\n\n{quality_table(runs)}", flush=True)
+    if args.plot:
+        plot(runs, args.plot)
+    if not args.no_serving:  # 2SSP's zeros would be timed as if they were weights
+        print(serving_table([args.work / name for name in runs if name != "2ssp"], args.test, args.score or ["Q4_0"]))
+
+
+if __name__ == "__main__":
+    main()
