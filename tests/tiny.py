@@ -94,15 +94,15 @@ def story(lines, seed=0):
 
 
 def requests(count, seed=0):
-    """Rows of a task: name the animal that a sentence ends with, and what it eats."""
+    """Rows of a task: say what the animal at the end of a sentence eats."""
     rng, rows, foods = random.Random(seed), [], {"cat": "milk", "dog": "bones", "owl": "mice", "cow": "grass"}
     for _ in range(count):
         places, animal = (
             rng.choices(["barn", "river", "hill", "wood", "mill"], k=rng.randint(1, 3)),
             rng.choice([*foods]),
         )
-        prompt = f"The {' and the '.join(places)} found the {animal}\n"
-        rows.append({"prompt": prompt, "completion": f" {animal} and {foods[animal]}"})
+        prompt = f"The {' and the '.join(places)} found the {animal}"
+        rows.append({"prompt": prompt, "completion": f" {foods[animal]}"})
     return rows
 
 

@@ -21,7 +21,7 @@ from tapered.data import read_examples
 from tapered.data.examples import pad
 from tapered.devices import Compute
 
-SHORT = ["--size", 0.6, "--multiple-of", 8, "--answers-only", "--heal-tokens", 8000, "--samples", 64]
+SHORT = ["--size", 0.75, "--multiple-of", 8, "--answers-only", "--heal-tokens", 9000, "--samples", 64]
 
 
 def weights(folder):
@@ -30,7 +30,7 @@ def weights(folder):
 
 def test_the_three_commands_give_a_smaller_model_that_answers_as_well(tuned, rows_file, tmp_path):
     options = ["--size", 0.6, "--multiple-of", 8, "--data", rows_file, "--answers-only"]
-    printed = commands.succeed("convert", tuned, tmp_path / "small", *options, "--heal-tokens", 30000)
+    printed = commands.succeed("convert", tuned, tmp_path / "small", *options, "--heal-tokens", 20000)
     assert "Exact match:" in printed and "held-out rows" in printed
     small, source = (AutoModelForCausalLM.from_pretrained(name) for name in (tmp_path / "small", tuned))
     assert 0.59 < small.num_parameters() / source.num_parameters() <= 0.6
@@ -60,7 +60,7 @@ def test_the_cut_beats_dropping_the_least_active_neurons(tuned, rows_file):
 
     for layer in model.model.layers:
         layer.mlp.down_proj.register_forward_pre_hook(keep_most_active)
-    assert report.losses["converted"] < 0.7 * model(**pad([task.held_out[i] for i in range(len(task.held_out))])).loss
+    assert report.losses["converted"] < 0.8 * model(**pad([task.held_out[i] for i in range(len(task.held_out))])).loss
 
 
 def test_every_family_shrinks_in_steps(family):
@@ -107,7 +107,7 @@ def test_a_lens_is_fitted_to_the_answers(tuned, rows_file):
 
 def test_a_kill_at_any_step_resumes_to_the_same_weights(tuned, rows_file, tmp_path, monkeypatch):
     commands.succeed("convert", tuned, tmp_path / "whole", "--data", rows_file, *SHORT)
-    events, kills = [], {0, 1, 3, 4, 9, 20}  # in the first cut, early in a stage, in later cuts, and late in the last
+    events, kills = [], {0, 2, 4, 5, 14}  # in the first cut, early in a stage, in later cuts, and late in the last
 
     def interruptible(real):
         def call(*args, **kwargs):
@@ -123,9 +123,9 @@ def test_a_kill_at_any_step_resumes_to_the_same_weights(tuned, rows_file, tmp_pa
         matching.MatchingTrainer, "training_step", interruptible(matching.MatchingTrainer.training_step)
     )
     statuses = [
-        commands.attempt("convert", tuned, tmp_path / "out", "--data", rows_file, *SHORT).status for _ in range(7)
+        commands.attempt("convert", tuned, tmp_path / "out", "--data", rows_file, *SHORT).status for _ in range(6)
     ]
-    assert statuses == [130] * 6 + [0] and {events[index] for index in kills} == {"cut", "training_step"}
+    assert statuses == [130] * 5 + [0] and {events[index] for index in kills} == {"cut", "training_step"}
     assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 

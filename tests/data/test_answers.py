@@ -69,10 +69,10 @@ def test_assistant_turns_are_found_without_generation_marks(template, row, expec
 
 
 def test_rows_cut_short_are_counted(tokenizer):
-    pairs = [(" cat", " the"), (" cat", " the" * 9), (" cat" * 9, " the")]
+    pairs = [(" the", " the"), (" the", " the" * 9), (" the" * 9, " the")]
     with pytest.warns(UserWarning, match=r"2 of 3 rows .* cut short at 6 tokens. 1 of those lose"):
         rows = read([{"prompt": p, "completion": c} for p, c in pairs], tokenizer, 6)
-    assert shown(rows, tokenizer) == [" cat[ the</s>]", f" cat[{' the' * 5}]"]
+    assert shown(rows, tokenizer) == [" the[ the</s>]", f" the[{' the' * 5}]"]
     assert rows.is_whole.tolist() == [True, False] and rows.left_out == 1
 
 

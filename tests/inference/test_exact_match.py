@@ -34,7 +34,7 @@ def test_exact_match_and_bits_per_byte_are_those_of_each_row_alone(tuned, tmp_pa
     assert scores["bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-4)
 
 
-@pytest.mark.parametrize(("spelling", "matches"), [(" |c|a|t", 1), (" |c|a", 0), (" |c|a|t|s", 0), (" cat", 1)])
+@pytest.mark.parametrize(("spelling", "matches"), [(" |t|h|e", 1), (" |t|h", 0), (" |t|h|e|y", 0), (" the", 1)])
 def test_the_same_text_in_other_tokens_matches(spelling, matches, tmp_path):
     """With its layers silenced, the model is a table from each token to the next."""
     tokenizer, model = tiny.tokenizer(), tiny.stock_model(tie_word_embeddings=False)
@@ -46,7 +46,7 @@ def test_the_same_text_in_other_tokens_matches(spelling, matches, tmp_path):
         model.lm_head.weight[chain[1:]] = model.model.embed_tokens.weight[chain[:-1]]
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    data = tapered.Data([[{"prompt": "?", "completion": " cat"}]])
+    data = tapered.Data([[{"prompt": "?", "completion": " the"}]])
     assert tapered.evaluate(tmp_path, data, answers_only=True).exact_match == matches
 
 
