@@ -15,6 +15,8 @@ from xml.etree import ElementTree
 
 # The common tests import these mixins, which the distribution leaves out. Their tests therefore run for neither model.
 ABSENT = {"generation/test_utils.py": "GenerationTesterMixin", "exporters/test_export.py": "ExportTesterMixin"}
+# It wants a warning that `past_key_values` is deprecated. A tapered model keeps that name after transformers drops it.
+DIFFERENT = {"test_bc_cache_name_forward"}
 
 
 def fetch_tests(work: Path) -> Path:
@@ -27,6 +29,7 @@ def fetch_tests(work: Path) -> Path:
         (tests / file).parent.mkdir(exist_ok=True)
         (tests / file).write_text(f"class {mixin}: ...\n")
     (tests / "__init__.py").touch()
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "-t", tests.parent, "parameterized"], check=True)
     return tests
 
 
@@ -47,9 +50,9 @@ def main() -> int:
         outcomes = read_outcomes(report)
     for model, results in outcomes.items():
         print(model, dict(Counter(results.values())))
-    ours = outcomes["TestTapered"]
-    behind = [name for name, outcome in outcomes["TestStock"].items() if outcome == "passed" and ours[name] != "passed"]
-    print("Only the stock model passes:", ", ".join(behind) or "none")
+    stock, ours = outcomes["TestStock"], outcomes["TestTapered"]
+    behind = [name for name in stock.keys() - DIFFERENT if ours[name] not in ("passed", stock[name])]
+    print("Worse than the stock model:", ", ".join(behind) or "none")
     return bool(behind)
 
 

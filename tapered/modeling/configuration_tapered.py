@@ -120,9 +120,11 @@ class TaperedConfigMixin(Stock):
     def to_stock(self) -> PreTrainedConfig:
         """The stock config with every MLP as wide as the widest here, and no tapered field."""
         ours = {"auto_map", "model_type", "architectures", *(field.name for field in fields(TaperedConfigMixin))}
-        settings = {name: value for name, value in self.to_dict().items() if name not in ours}
-        settings[self.family.width_field] = max(self.widths)
-        return self.family.stock_config()(**copy.deepcopy(settings), attn_implementation=self._attn_implementation)
+        settings = {name: copy.deepcopy(value) for name, value in self.to_dict().items() if name not in ours}
+        settings |= {self.family.width_field: max(self.widths), "problem_type": None}
+        stock = self.family.stock_config()(**settings, attn_implementation=self._attn_implementation)
+        stock.problem_type = self.problem_type  # as on this config, a value that was set later is not checked
+        return stock
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         self._name_own_code()
