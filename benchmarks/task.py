@@ -70,8 +70,9 @@ class Arms:
             self.shrink(out)
 
     def train(self, start: Path, out: Path) -> None:
-        steps = len(gradual.plan_batches(self.task.training, self.args.heal_tokens, 0))
-        tapered.train(start, out, self.task.training, resume=True, max_steps=steps, **TUNING)
+        batches = gradual.plan_batches(self.task.training, self.args.heal_tokens, 0)
+        options = TUNING | {"max_steps": len(batches), "per_device_train_batch_size": len(batches[0])}
+        tapered.train(start, out, self.task.training, resume=True, **options)
 
     def train_pruned(self, model: Any, out: Path) -> None:
         start = out.with_name(f"{out.name}-start")
@@ -163,9 +164,12 @@ def main() -> None:
     arms, record = Arms(args).by_name(), args.work / "runs.jsonl"
     if unknown := set(args.only or ()) - arms.keys():
         parser.error(f"there is no arm {unknown.pop()}. Use: {', '.join(arms)}")
+    job = [args.model, args.data, str(args.test), args.heal_tokens]
+    if any(run["job"] != job for run in read_runs(record)):
+        parser.error(f"{args.work} holds runs with another model, data or healing. Give another --work")
     for name, arm in arms.items():
         if name in ("tuned", *(args.only or arms)) and name not in [run["arm"] for run in read_runs(record)]:
-            append_run(record, measure(arm, args.work / name, args.test))
+            append_run(record, measure(arm, args.work / name, args.test) | {"job": job})
     runs = {run["arm"]: run for run in read_runs(record)}
     print(f"{hardware(Compute.pick().device)}\n\n{quality_table(runs)}", flush=True)
     if args.plot:

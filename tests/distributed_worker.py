@@ -56,6 +56,7 @@ def sharded_command():
 
     def step(self, model, *args, **kwargs):
         assert any(hasattr(parameter, "to_local") for parameter in model.parameters()), "the model is not sharded"
+        assert self.state.global_step != int(os.environ.get("KILL_AT_STEP", -1)), "killed"
         return real_step(self, model, *args, **kwargs)
 
     TaperedTrainer.training_step = step

@@ -1,5 +1,6 @@
 """`tapered.convert` and `tapered convert`."""
 
+import contextlib
 import os
 import sys
 from typing import Unpack
@@ -14,7 +15,7 @@ from ..checkpoint.source import Source
 from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
-from .healing.running import is_first_process, join_processes
+from .healing.running import is_first_process, is_launched, together
 from .options import ConvertOptions, Options
 from .pipeline import Conversion
 from .report import Report
@@ -88,16 +89,17 @@ def convert_checkpoint(
     inputs = [name, *local_paths(settings.data), *local_paths(settings.eval_data)]
     folder, source = check_output(out, inputs, overwrite), Source(name)
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
-    conversion, origin = Conversion(source.config, settings, tokenizer, folder), source.origin
-    join_processes(work_folder(folder), conversion.compute)
-    if not is_first_process():
-        conversion.assist(source.model, work_folder(folder))
-        return None
-    with staged(folder, overwrite) as result:
-        model, report = conversion.run(source.model, result.parent)
-        model.save_pretrained(result, max_shard_size=SHARD_SIZE)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(result)
-        command = command or describe_call("tapered.convert_checkpoint", name, out, schedule=schedule, **options)
-        write_card(result, str(out), model.config, origin, command, str(report))
+    named = options if schedule is Options.schedule else {"schedule": schedule, **options}
+    command = command or describe_call("tapered.convert_checkpoint", name, out, **named)
+    with together(settings.device) if settings.heal_tokens and is_launched() else contextlib.nullcontext():
+        conversion, origin = Conversion(source.config, settings, tokenizer, folder), source.origin
+        if not is_first_process():
+            conversion.assist(source.model, work_folder(folder))
+            return None
+        with staged(folder, overwrite) as result:
+            model, report = conversion.run(source.model, result.parent)
+            model.save_pretrained(result, max_shard_size=SHARD_SIZE)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(result)
+            write_card(result, str(out), model.config, origin, command, str(report))
     return report

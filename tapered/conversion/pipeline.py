@@ -20,7 +20,7 @@ from .cutting.layers import keep_layers, removal_order
 from .cutting.resizing import resize
 from .healing.distilling import heal_copy, healed
 from .healing.gradual import GradualShrinking
-from .healing.running import first_process_first, process_count
+from .healing.running import first_process_first, is_launched, process_count
 from .lens.fitting import with_lens
 from .options import Options
 from .report import Report
@@ -40,11 +40,9 @@ class Conversion:
     ) -> None:
         self.options, self.target = options, options.target(source_config)
         self.compute = Compute.pick(options.device, options.dtype)
-        if process_count() > 1 and out is not None and not options.heal_tokens:
-            raise TaperedError("Only healing runs on several processes. Give --heal-tokens, or use no launcher.")
-        if options.heal_tokens:
+        if options.heal_tokens and process_count() == 1:
             check_trainer_device(self.compute.device)
-            if process_count() > 1 and out is None:
+            if is_launched():
                 raise TaperedError("Several processes heal through a folder. Use tapered.convert_checkpoint.")
         self.data: Task | Text = (Task if options.answers_only else Text)(
             options, source_config, tokenizer, self.compute
@@ -96,6 +94,7 @@ class Conversion:
             scores[stage] = task.score(model)
         else:
             model, layers, scores[stage] = rebuild(source, self.target), None, scores["source"]
+        task.training.teach_ends(model.generation_config)
         report = Report(Plan.between(source.config, model.config, layers), held_out_tokens=scores[stage].tokens)
         report.losses = {name: [*score.losses.values()][-1] for name, score in scores.items()}
         report.matches = {name: score.matches for name, score in scores.items()}

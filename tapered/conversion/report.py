@@ -1,7 +1,6 @@
 """What a conversion did, and what it cost."""
 
 import math
-import statistics
 from dataclasses import dataclass, field
 
 from ..inference.losses import perplexity
@@ -62,12 +61,15 @@ class Report:
                 "The source answered no held-out row exactly, so exact match cannot judge the result: compare the "
                 "losses. If the answers should be exact, tune the source first with `tapered train --answers-only`."
             ]
-        changes = [new - old for old, new in zip(before, after, strict=True)]
-        kept, error = sum(after) / sum(before), statistics.pstdev(changes) * math.sqrt(len(changes)) / sum(before)
+        changed = sum(old != new for old, new in zip(before, after, strict=True))
+        # The rows are paired, so only those that changed add error. With none, one is assumed: few rows prove little.
+        kept, error = sum(after) / sum(before), math.sqrt(max(1, changed)) / sum(before)
         lines = [f"It keeps {kept:.2f} of the source's exact match (standard error {error:.2f}), for this task only."]
         if kept < _ACCEPTABLE_SHARE:
             heal = "heal on more tokens or rows" if self.healing_kept else "heal with --heal-tokens 400000"
             lines.append(f"This size cost too much, as that is under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
+        if abs(kept - _ACCEPTABLE_SHARE) < error:
+            lines.append(f"{len(before):,} rows are too few to be sure which side of {_ACCEPTABLE_SHARE} it is on.")
         if self.held_out_of_data:
             lines.append("If the source was tuned on these rows, they favour it. --eval-data gives a fair comparison.")
         return lines

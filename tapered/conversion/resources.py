@@ -19,7 +19,7 @@ def check_resources(
 ) -> None:
     """The estimates are lower bounds, so that nothing which would have fitted is refused."""
     model, itemsize = empty_model(target), (source.dtype or torch.float32).itemsize
-    parameters = count_parameters(model)
+    parameters, whole = count_parameters(model), count_parameters(empty_model(source))
 
     widest = max(map(count_parameters, model.base_model.decoder_layers))
     require_memory("The result's widest layer", 8 * widest, CPU, "Lower the widths or the budget.")
@@ -32,7 +32,6 @@ def check_resources(
         needed = parameters * (2 * itemsize + 16 if options.heal_tokens else itemsize)
         require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")
     if options.answers_only:
-        whole = count_parameters(empty_model(source))
         require_memory("The source, in float32,", 4 * whole, device, "Drop --answers-only to cut a layer at a time.")
         require_memory("The neurons' statistics", 4 * sum(w**2 for w in source.widths), CPU, "Drop --answers-only.")
     cut = [old for old, change in zip(source.widths, Plan.between(source, target).changes, strict=True) if change < 0]
@@ -41,6 +40,7 @@ def check_resources(
     if cut or options.exit_lens:
         require_memory("The calibration text", 8 * tokens * source.hidden_size, CPU, "Lower --samples.")
     if options.heal_tokens:
-        # In float32: the student, its gradients and two Adam moments, and the teacher.
-        needed = (4 + 16 // process_count()) * parameters  # FSDP shares out all but the teacher
+        # In float32: the teacher, and the student with its gradients and two Adam moments, which FSDP shares out.
+        student = parameters + (whole - parameters) // 3 if options.answers_only else parameters  # in its first stage
+        needed = 4 * whole + 16 * student // process_count()
         require_memory("Healing", needed, device, "Drop --heal-tokens, and train the result with --lora.")

@@ -1,6 +1,7 @@
 """The rows of a conversion for one task: those to learn from, and those held out to judge the result."""
 
 import hashlib
+import warnings
 
 import numpy as np
 import torch
@@ -25,6 +26,11 @@ class Task:
     def __init__(self, options: Options, config: Config, tokenizer: Tokenizer, compute: Compute) -> None:
         assert options.data is not None  # Options has checked
         self.options, self.tokenizer, self.compute = options, tokenizer, compute
+        if (config.exit_depth or config.num_hidden_layers) < config.num_hidden_layers:
+            raise TaperedError(
+                f"This model exits at depth {config.exit_depth}, and --answers-only works on the answers of full depth. "
+                "Cut it there first with `tapered export`, or remove exit_depth from its config."
+            )
         rows = read_examples(options.data, tokenizer, config, options.seq_len)
         keys = rows.prompt_keys()
         if options.eval_data is None:
@@ -36,6 +42,8 @@ class Task:
         self.training = rows.select(np.flatnonzero(~np.isin(keys, self.held_out.prompt_keys())))
         if not len(self.training):
             raise TaperedError("Every prompt of --data is in --eval-data too. Give --eval-data that is held out.")
+        if options.eval_data is not None and (shared := len(rows) - len(self.training)):
+            warnings.warn(f"{shared:,} rows of --data are left out, as --eval-data has their prompts.", stacklevel=1)
         tokens = max(_CALIBRATION_TOKENS, _TOKENS_PER_NEURON * max(config.widths))
         self.samples = min(len(self.training), options.samples or int(tokens / self.training.lengths.mean()) + 1)
         self.calibration_tokens = int(self.samples * self.training.lengths.mean())
@@ -50,7 +58,11 @@ class Task:
 
     def answer_windows(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Rows padded to one length, and a mask of the positions that predict an answer's token."""
-        rows = self.training.spread(self.options.samples or _LENS_TOKENS // int(self.training.lengths.max()) + 1)
+        longest = np.quantile(
+            self.training.lengths, 0.95, method="higher"
+        )  # or a few rows would make most of it padding
+        rows = self.training.select(np.flatnonzero(self.training.lengths <= longest))
+        rows = rows.spread(self.options.samples or _LENS_TOKENS // int(longest) + 1)
         batch = rows.batch(np.arange(len(rows)))
         torch.manual_seed(self.options.seed)
         return batch["input_ids"][:, :-1], batch["labels"][:, 1:] != IGNORED

@@ -53,10 +53,8 @@ class AnswerMarker:
         for index in range(max(first, 1), len(turns)):
             if turns[index]["role"] != "assistant":
                 continue
-            before = self.tokenizer.apply_chat_template(turns[:index], tokenize=False, add_generation_prompt=True)
-            after = self.tokenizer.apply_chat_template(turns[: index + 1], tokenize=False)
-            shared = os.path.commonprefix([before, after])  # noqa: RUF071 (they are no paths)
-            prompt, answer = self._pair(shared, after[len(shared) :], None)
+            asked = self.tokenizer.apply_chat_template(turns[:index], tokenize=False, add_generation_prompt=True)
+            prompt, answer = self._pair(asked, self._last_turn(turns[: index + 1], asked), None)
             if prompt[: len(ids)] != ids:
                 yield ids, marks
                 marks = []
@@ -64,6 +62,18 @@ class AnswerMarker:
             ids, marks = prompt + answer, marks + [False] * (len(prompt) - len(marks)) + [True] * len(answer)
         if ids:
             yield ids, marks
+
+    def _last_turn(self, turns: list[dict[str, Any]], asked: str) -> str:
+        """The text that the template gives the last turn, after the prompt `asked`."""
+        whole = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        if whole.startswith(asked):
+            return whole[len(asked) :]
+        # The prompt changes once it is answered: Mistral's drops its system text. So see where another answer differs.
+        other = self.tokenizer.apply_chat_template(
+            [*turns[:-1], {"role": "assistant", "content": "\0"}], tokenize=False
+        )
+        shared = os.path.commonprefix([whole, other])  # noqa: RUF071 (they are no paths)
+        return whole[len(shared if asked[-1:].isspace() else shared.rstrip()) :]
 
     def _pair(self, prompt: str, answer: str, first_token: int | None) -> tuple[list[int], list[int]]:
         texts = [prompt, prompt + answer, answer]

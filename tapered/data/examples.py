@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from ..aliases import Config, Tokenizer
 from ..errors import TaperedError
@@ -58,10 +59,22 @@ class Examples(torch.utils.data.Dataset):
         return self.select(np.linspace(0, len(self) - 1, min(count or len(self), len(self))).astype(np.int64))
 
     def prompt_keys(self) -> np.ndarray:
-        """A number for each row, shared by the rows that ask the same thing."""
-        rows = map(self._pairs_of, range(len(self)))
-        prompts = (row[: (row[:, 1] != IGNORED).argmax(), 0].tobytes() for row in rows)
-        return np.frombuffer(b"".join(hashlib.sha256(prompt).digest()[:8] for prompt in prompts), np.uint64)
+        """A number for each row, shared by the rows that are alike up to their last answer."""
+        keys = bytearray()
+        for ids, labels in (self._pairs_of(index).T for index in range(len(self))):
+            last_start = np.flatnonzero(np.diff((labels != IGNORED).astype(np.int8)) > 0)[-1] + 1
+            keys += hashlib.sha256(ids[:last_start].tobytes()).digest()[:8]
+        return np.frombuffer(keys, np.uint64)
+
+    def unknown_ends(self, settings: GenerationConfig) -> list[int]:
+        """The tokens that close these answers, and that generation with `settings` would not stop at."""
+        ends = np.unique(self.pairs[(self.starts + self.lengths - 1)[self.is_whole], 0]).tolist()
+        return [token for token in ends if token not in stop_tokens(settings)]
+
+    def teach_ends(self, settings: GenerationConfig) -> None:
+        """Make generation stop where the answers do. A base model's settings seldom list its template's end token."""
+        if unknown := self.unknown_ends(settings):
+            settings.eos_token_id = [*stop_tokens(settings), *unknown]
 
     def batches(self, tokens: int) -> list[np.ndarray]:
         """The indices of all rows, in groups of like length that hold at most `tokens` with their padding."""
@@ -73,6 +86,11 @@ class Examples(torch.utils.data.Dataset):
 
     def batch(self, rows: np.ndarray) -> Batch:
         return pad([self[row] for row in rows])
+
+
+def stop_tokens(settings: GenerationConfig) -> list[int]:
+    ends = settings.eos_token_id
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
 
 def pad(rows: Sequence[Batch]) -> Batch:

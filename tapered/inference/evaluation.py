@@ -1,6 +1,7 @@
 """`tapered eval`."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -101,6 +102,12 @@ def evaluate(
         read = read_examples(data, tokenizer, config, seq_len)
         rows = read.spread(samples)
         scores = score_answers(load(), rows, tokenizer, chosen, depths, place)
+        if unknown := rows.unknown_ends(source.model.generation_config):
+            warnings.warn(
+                f"These answers end with token {unknown[0]}, which exact match takes as the end, and generation will "
+                "not stop at. Add it to eos_token_id in generation_config.json.",
+                stacklevel=2,
+            )
         losses, cut_rows = scores.losses, len(rows) - len(scores.matches) + read.left_out
         answers = {"exact_match": scores.exact_match, "exact_match_error": scores.standard_error}
         answers |= {"rows": len(scores.matches), "cut_rows": cut_rows}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..aliases import Model, Tokenizer
-from ..data.examples import IGNORED, Batch, Examples
+from ..data.examples import IGNORED, Batch, Examples, stop_tokens
 from ..errors import TaperedError
 from ..progress import progress
 from .losses import exit_scores
@@ -63,8 +63,7 @@ class _Judge:
 
     def __init__(self, model: Model, tokenizer: Tokenizer, depth: int, device: torch.device) -> None:
         self.model, self.tokenizer, self.depth, self.device = model, tokenizer, depth, device
-        ends = model.generation_config.eos_token_id
-        self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.ends = {tokenizer.eos_token_id, *stop_tokens(model.generation_config)}
 
     def matches(self, row: Batch, predicted: list[int]) -> bool:
         """Whether every answer in the row matches, each given the row's own text before it."""

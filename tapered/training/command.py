@@ -68,10 +68,14 @@ def train(
     with folder.staged() if arguments.should_save else contextlib.nullcontext() as result:
         tokenizer = _tokenizer(source, data, config, settings)
         origin = Origin() if settings.from_scratch else source.origin
-        report = _run(_trainer(source, data, config, settings, arguments, tokenizer, folder), folder)
+        trainer = _trainer(source, data, config, settings, arguments, tokenizer, folder)
+        report, rows = _run(trainer, folder), trainer.train_dataset
+        del trainer  # its model and optimiser, before the result is loaded
         if result is None:
             return None
         final = _final_model(source, config, settings, folder.staging / "trained", result)
+        if settings.answers_only:
+            rows.teach_ends(final.generation_config)
         final.save_pretrained(result, max_shard_size=SHARD_SIZE)
         tokenizer.save_pretrained(result)
         command = command or describe_call("tapered.train", name, out, data=data, **options)

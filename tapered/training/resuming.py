@@ -6,9 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..aliases import Name
 from ..checkpoint.output import check_output, remove, staged, work_folder
 from ..errors import TaperedError
+
+# On several CPU processes, transformers 5.17 loads the optimiser to "cpu:0", a name that torch.load does not know.
+torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
 def last_whole_checkpoint(folder: Path) -> Path | None:

@@ -71,6 +71,7 @@ def test_every_family_shrinks_in_steps(family):
     result = tapered.convert(model, tokenizer=tiny.tokenizer(), dwa="2x2", **options)
     assert result.num_parameters() <= size * model.num_parameters()
     assert result.conversion_report.losses["healed"] < result.conversion_report.losses["source"] + 0.5
+    assert result.base_model.dwa.offsets.any()
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
@@ -90,6 +91,27 @@ def test_the_loss_is_the_formula_written_out_for_each_row(tmp_path):
     expected = nats / answers + matching.STATE_WEIGHT * torch.cat(errors).mean()
     for order in ([0, 1, 2, 3, 4], [4, 2, 0, 1, 3]):  # the second time from the teacher's memory
         assert_close(trainer.compute_loss(student, rows.batch(order)), expected, atol=0, rtol=1e-3)
+
+
+def test_long_rows_are_taken_in_several_passes(tuned, rows_file, monkeypatch):
+    passes, real_loss = [], matching.MatchingTrainer.compute_loss
+
+    def loss(self, model, inputs, **kwargs):
+        passes.append(inputs["input_ids"].numel())
+        return real_loss(self, model, inputs, **kwargs)
+
+    monkeypatch.setattr(matching.MatchingTrainer, "compute_loss", loss)
+    monkeypatch.setattr(gradual, "_PASS_TOKENS", 200)
+    tapered.convert(tuned, size=0.9, data=rows_file, answers_only=True, heal_tokens=1000, samples=32)
+    assert max(passes) < 220 and sum(passes) >= 1000
+
+
+def test_one_process_of_a_launcher_can_convert_alone(tuned, rows_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    report = tapered.convert_checkpoint(
+        tuned, tmp_path / "out", size=0.9, data=rows_file, answers_only=True, samples=32
+    )
+    assert report.plan.shrinks and "schedule=" not in (tmp_path / "out/README.md").read_text()
 
 
 def test_no_held_out_prompt_is_learned_from(rows_file):
@@ -149,7 +171,12 @@ def test_two_processes_heal_as_one_does(strategy, kind, tuned, rows_file, text_f
     else:
         launcher += ["--use_fsdp", "--fsdp_version", 2, "--fsdp_reshard_after_forward", "true"]
         launcher += ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", Path(distributed_worker.__file__), "tapered"]
-    printed = commands.process([*launcher, "convert", tuned, tmp_path / "two", *options])
+    command = [*launcher, "convert", tuned, tmp_path / "two", *options]
+    if (strategy, kind) == ("fsdp", "answers"):
+        with pytest.raises(AssertionError, match="killed"):
+            commands.process(command, KILL_AT_STEP="6")
+        assert list(tmp_path.glob(".two.partial/**/checkpoint-5"))
+    printed = commands.process(command)
     assert printed.count("Parameters:") == 1 and "discarded" not in printed
     assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-4, rtol=0)
 

@@ -14,6 +14,11 @@ CHATML = (
 )
 # As templates for reasoning models do, it drops the thoughts of every turn but the last.
 FORGETFUL = CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
+# As Mistral's does, it shows the system text only while the question is the last turn.
+LATE_SYSTEM = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}<s>{{ messages[0].content + ': ' if loop.last }}"
+    "{{ m.content }}>{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+)
 CHAT = [
     {"role": role, "content": content}
     for role, content in zip(
@@ -58,6 +63,7 @@ def test_the_last_named_column_is_the_answer(tokenizer):
         (CHATML, {"messages": CHAT}, ["{start}[a|milk</s>]\n{next}[b|bones</s>]"]),
         (CHATML, {"prompt": CHAT[:4], "completion": CHAT[4:]}, ["{start}a|milk</s>\n{next}[b|bones</s>]"]),
         (FORGETFUL, {"messages": CHAT}, ["{start}[a|milk</s>]", "{start}milk</s>\n{next}[b|bones</s>]"]),
+        (LATE_SYSTEM, {"messages": CHAT[:3]}, ["<s>Be: cat>[ a|milk</s>]"]),
         (tiny.CHAT_TEMPLATE, {"messages": CHAT[1:3]}, ["<user> cat\n<assistant>[ a|milk\n</s>]"]),
     ],
 )
@@ -66,6 +72,16 @@ def test_assistant_turns_are_found_without_generation_marks(template, row, expec
     tokenizer.chat_template = template
     parts = {"start": "<s>system\nBe</s>\n<s>user\ncat</s>\n<s>assistant\n", "next": "<s>user\ndog</s>\n<s>assistant\n"}
     assert shown(read([row], tokenizer), tokenizer) == [text.format(**parts) for text in expected]
+
+
+def test_chats_that_open_alike_are_different_prompts():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = CHATML
+    chats = [
+        [*CHAT[:3], {"role": "user", "content": ask}, CHAT[reply]] for ask, reply in [("a", 2), ("a", 4), ("b", 2)]
+    ]
+    first, same, other = read([{"messages": chat} for chat in chats], tokenizer).prompt_keys()
+    assert first == same != other
 
 
 def test_rows_cut_short_are_counted(tokenizer):

@@ -1,11 +1,12 @@
 import json
 import math
+import shutil
 
 import commands
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tapered
 
@@ -62,3 +63,14 @@ def test_training_on_answers_has_the_stock_loss_of_each_row_alone(source, tmp_pa
     data = tapered.Data([rows])
     report = tapered.train(source, tmp_path / "out", data, answers_only=True, max_steps=1, **options)
     assert report.training_loss == pytest.approx(tapered.evaluate(source, data, answers_only=True).loss, rel=1e-4)
+
+
+def test_a_tuned_model_stops_at_its_templates_end_token(source, tmp_path):
+    shutil.copytree(source, tmp_path / "base")
+    (tmp_path / "base/chat_template.jinja").write_text(tiny.CHAT_TEMPLATE.replace("\n", "<pad>\n"))
+    chat = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "milk"}]
+    data = tapered.Data([[{"messages": chat}]])
+    with pytest.warns(UserWarning, match="end with token 0"):
+        tapered.evaluate(tmp_path / "base", data, answers_only=True)
+    tapered.train(tmp_path / "base", tmp_path / "tuned", data, answers_only=True, max_steps=1)
+    assert GenerationConfig.from_pretrained(tmp_path / "tuned").eos_token_id == [2, 0]

@@ -25,7 +25,8 @@ from . import running
 from .matching import MatchingTrainer, Teacher
 
 _RELATIVE_RATE = 5e-3
-_STEP_TOKENS = 1024  # at most, in rows that number a power of two
+_STEP_TOKENS = 1024  # at most on average, in rows that number a power of two
+_PASS_TOKENS = 4096  # a step that long rows would take past this is made in several passes
 _MOST_CUTS, _CUTS_PER_E_FOLD = 6, 3.2
 _SHARE_BETWEEN_CUTS = 0.1  # of all steps
 _WARMUP_STEPS = 8
@@ -112,6 +113,10 @@ class GradualShrinking:
         progress, leaving = self.stages[index].progress, layers["leaving"]
         present = [layer for layer in layers["present"] if layer not in leaving[: round(progress * len(leaving))]]
         model = keep_layers(model, [layers["present"].index(layer) for layer in present])
+        if len(present) == self.target.num_hidden_layers:  # DWA belongs to the layers that stay, and trains with them
+            config = copy.deepcopy(model.config)
+            config.dwa_dilation, config.dwa_period = self.target.dwa_dilation, self.target.dwa_period
+            model = rebuild(model, config)
         model = own_weights(model).to(self.compute.device, torch.float32)
         choose = functools.partial(self._widths, progress=progress, present=present, leaving=leaving)
         torch.manual_seed(self.options.seed)
@@ -146,8 +151,11 @@ class GradualShrinking:
         steps, is_last = self.stages[index].steps, index == len(self.stages) - 1
         student = own_weights(load_model(self._start(index)))
         running.prepare_student(student)
+        own, longest = running.rows_for_each_process(len(self.batches[0])), self.task.training.lengths.max()
+        at_once = max(count for count in range(1, own + 1) if own % count == 0 and (count - 1) * longest < _PASS_TOKENS)
         settings = {
-            "per_device_train_batch_size": running.rows_for_each_process(len(self.batches[0])),
+            "per_device_train_batch_size": at_once,
+            "gradient_accumulation_steps": own // at_once,
             "train_sampling_strategy": "sequential",
             "learning_rate": _RELATIVE_RATE * running.typical_weight(self.source),
             "lr_scheduler_type": "linear" if is_last else "constant_with_warmup",
@@ -164,4 +172,5 @@ class GradualShrinking:
         rows = self.task.training.select(np.concatenate(self.batches[steps.start : steps.stop]))
         trainer = MatchingTrainer(student, arguments, data_collator=pad, train_dataset=rows)
         trainer.teacher, trainer.layers = self._teacher, self._layers(index)["present"]
+        trainer.model_accepts_loss_kwargs = False  # its loss is a mean, which Trainer must average over the passes
         running.run(trainer)

@@ -1,6 +1,8 @@
 """What both kinds of healing share: the processes, the parts that train, and a Trainer run that can resume."""
 
 import contextlib
+import contextvars
+import datetime
 import math
 import os
 from collections.abc import Iterator
@@ -12,29 +14,44 @@ from torch import distributed, nn
 from transformers import TrainingArguments
 
 from ...aliases import Model
-from ...devices import Compute
-from ...training.arguments import training_arguments
+from ...devices import Compute, pick_device
+from ...training.arguments import check_trainer_device, training_arguments
 from ...training.resuming import last_whole_checkpoint
 from ...training.trainers import TaperedTrainer
 
 _SAVES, _LEAST_SAVE_STEPS, _MOST_SAVE_STEPS = 10, 5, 500
 _WAIT_SECONDS = 24 * 3600  # the other processes wait while the first one cuts
+_is_together = contextvars.ContextVar("is_together", default=False)
+
+
+def is_launched() -> bool:
+    """Whether a launcher started this process as one of several."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextlib.contextmanager
+def together(device: str | None) -> Iterator[None]:
+    """Within this, the launcher's processes work on one conversion. Each has its own GPU as the current one."""
+    # With this on, as accelerate has it by default, only the first process would load the teacher's weights.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    place = pick_device(None if device == "cuda" else device)
+    check_trainer_device(place)
+    if place.type == "cpu" and not distributed.is_initialized():  # there, Trainer ignores its own timeout
+        distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=_WAIT_SECONDS))
+    healing_arguments(Path(), Compute(place), 1, {})
+    token = _is_together.set(True)
+    try:
+        yield
+    finally:
+        _is_together.reset(token)
 
 
 def process_count() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return distributed.get_world_size() if _is_together.get() else 1
 
 
 def is_first_process() -> bool:
-    return process_count() == 1 or int(os.environ["RANK"]) == 0
-
-
-def join_processes(folder: Path, compute: Compute) -> None:
-    """Connect the processes of a launcher, if there is one. Each then has its own GPU as the current one."""
-    if process_count() > 1:
-        # With this on, as accelerate has it by default, only the first process would load the teacher's weights.
-        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
-        healing_arguments(folder, compute, 1, {})
+    return process_count() == 1 or distributed.get_rank() == 0
 
 
 def wait_for_all() -> None:
@@ -65,7 +82,8 @@ def healing_arguments(folder: Path, compute: Compute, steps: int, settings: dict
         "ddp_timeout": _WAIT_SECONDS,
         "ddp_find_unused_parameters": False,
     }
-    return training_arguments(folder, compute.device.type, str(compute.dtype), shared | settings)
+    device = None if compute.device.type == "cuda" else compute.device.type  # Trainer gives each process its GPU
+    return training_arguments(folder, device, str(compute.dtype), shared | settings)
 
 
 def rows_for_each_process(rows: int) -> int:
@@ -100,7 +118,8 @@ def trained_folder(folder: Path) -> Path:
 def run(trainer: TaperedTrainer) -> None:
     """Train from the last checkpoint, if there is one, and save the whole model in `trained_folder`."""
     folder = Path(trainer.args.output_dir)
-    trainer.train(resume_from_checkpoint=last_whole_checkpoint(folder))
+    checkpoint = last_whole_checkpoint(folder)
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     trainer.save_whole(trained_folder(folder))
     trainer.accelerator.free_memory()
     wait_for_all()
