@@ -28,7 +28,7 @@ class Task:
         self.options, self.tokenizer, self.compute = options, tokenizer, compute
         if (config.exit_depth or config.num_hidden_layers) < config.num_hidden_layers:
             raise TaperedError(
-                f"This model exits at depth {config.exit_depth}, and --answers-only works on the answers of full depth. "
+                f"This model exits at depth {config.exit_depth}, and --answers-only works at full depth. "
                 "Cut it there first with `tapered export`, or remove exit_depth from its config."
             )
         rows = read_examples(options.data, tokenizer, config, options.seq_len)
