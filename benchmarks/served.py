@@ -1,27 +1,19 @@
-"""A checkpoint as llama.cpp serves it. Its programs must be on PATH."""
+"""A checkpoint as llama.cpp stores it. Its programs must be on PATH."""
 
-import contextlib
-import json
-import socket
-import subprocess
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from pathlib import Path
 
+import gguf
 import torch
 
 import tapered
+from tapered.checkpoint.loading import load_model, load_tokenizer, own_weights
 
 from .llama_cpp import llama
 
-_SLOTS = 8
 
-
-def gguf(folder: Path, kind: str) -> Path:
-    """The checkpoint as a file of this type, such as F16 or Q4_0. It is made once, beside the folder."""
+def quantized(folder: Path, kind: str) -> Path:
+    """The checkpoint as a GGUF file of this type, such as F16 or Q4_0. It is made once, beside the folder."""
     exported, file = (folder.with_name(f"{folder.name}{ending}.gguf") for ending in ("", f".{kind}"))
     if not exported.exists():
         tapered.export(folder, exported)
@@ -31,31 +23,19 @@ def gguf(folder: Path, kind: str) -> Path:
     return file
 
 
-def exact_match(file: Path, rows: list[dict[str, str]]) -> float:
-    """The share of `prompt`s to which llama-server's greedy answer is the `completion`."""
-    with _server(file) as address, ThreadPoolExecutor(_SLOTS) as pool:
+@torch.no_grad()
+def exact_match(folder: Path, file: Path, test: Path) -> float | None:
+    """With each matrix rounded to its type in `file`, and the arithmetic in torch, which scores a whole answer at once.
 
-        def matches(row: dict[str, str]) -> bool:
-            body = {"prompt": row["prompt"], "temperature": 0, "n_predict": len(row["completion"].encode()) + 2}
-            with urllib.request.urlopen(f"{address}/completion", json.dumps(body).encode()) as reply:
-                return json.load(reply)["content"].strip() == row["completion"].strip()
-
-        return sum(pool.map(matches, rows)) / len(rows)
-
-
-@contextlib.contextmanager
-def _server(file: Path) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        host, port = probe.getsockname()
-    options = ["-m", file, "--host", host, "--port", port, "-np", _SLOTS, "-c", 8192, "-t", torch.get_num_threads()]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["llama-server", *map(str, options)], **quiet) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(urllib.error.URLError), urllib.request.urlopen(f"http://{host}:{port}/health"):
-                    break
-                time.sleep(0.2)
-            yield f"http://{host}:{port}"
-        finally:
-            server.terminate()
+    Blocks lie along rows, so the file's reordering of the rows of queries and keys changes nothing.
+    """
+    model = own_weights(load_model(folder, torch.float32))
+    types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(file).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DECI, model.config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        kind = types[names.get_name(name, (".weight", ".bias"))]
+        weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    with tempfile.TemporaryDirectory() as rounded:
+        model.save_pretrained(rounded)
+        load_tokenizer(folder).save_pretrained(rounded)
+        return tapered.evaluate(rounded, test, answers_only=True).exact_match

@@ -5,7 +5,6 @@ Every control gets the rows and steps of the healing. Finished arms are kept in 
 
 import argparse
 import functools
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -124,12 +123,12 @@ def quality_table(runs: dict[str, dict[str, Any]]) -> str:
 
 
 def serving_table(folders: list[Path], test: Path, scored: list[str]) -> str:
-    files = {(folder.name, kind): served.gguf(folder, kind) for kind in KINDS for folder in folders}
+    files = {(folder.name, kind): served.quantized(folder, kind) for kind in KINDS for folder in folders}
     speeds = dict(zip(files, decoding_speeds(list(files.values())), strict=True))
-    answers, rows = [json.loads(line) for line in test.read_text(encoding="utf-8").splitlines()], []
+    rows = []
     for (name, kind), file in files.items():
         size, speed = file.stat().st_size, speeds[name, kind]
-        share = f"{100 * served.exact_match(file, answers):.1f}" if kind in scored else ""
+        share = f"{100 * served.exact_match(file.with_name(name), file, test):.1f}" if kind in scored else ""
         rows.append([name, kind, f"{size / 1e6:.1f}", f"{speed:.1f}", f"{speed / speeds['tuned', kind]:.2f}", share])
     return table(["", "type", "MB", "tokens a second", "over tuned", "exact match"], rows)
 
@@ -153,11 +152,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", required=True, help="rows to tune and heal on")
-    parser.add_argument("--test", type=Path, required=True, help="JSONL with prompt and completion")
+    parser.add_argument("--test", type=Path, required=True, help="rows to score")
     parser.add_argument("--heal-tokens", type=int, default=400_000)
     parser.add_argument("--work", type=Path, default=Path("runs/task"))
     parser.add_argument("--only", action="append", help="an arm to run, beside tuned (default: all)")
-    parser.add_argument("--score", action="append", choices=KINDS, help="types to score in llama.cpp (default: Q4_0)")
+    parser.add_argument("--score", action="append", choices=KINDS, help="types to score (default: Q8_0 and Q4_0)")
     parser.add_argument("--no-serving", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--plot", help="where to draw exact match against size")
     args = parser.parse_args()
@@ -175,7 +174,9 @@ def main() -> None:
     if args.plot:
         plot(runs, args.plot)
     if not args.no_serving:  # 2SSP's zeros would be timed as if they were weights
-        print(serving_table([args.work / name for name in runs if name != "2ssp"], args.test, args.score or ["Q4_0"]))
+        print(
+            serving_table([args.work / name for name in runs if name != "2ssp"], args.test, args.score or [*KINDS[1:]])
+        )
 
 
 if __name__ == "__main__":
