@@ -144,7 +144,8 @@ def plot(runs: dict[str, dict[str, Any]], path: str) -> None:
         axes.errorbar(sizes, shares, errors, marker="o", linestyle="none", capsize=3, label=label)
     axes.axhline(97 * tuned["exact_match"], color="grey", linestyle="--", label="0.97 of the tuned model")
     axes.xaxis.get_major_locator().set_params(integer=False)
-    axes.legend(frameon=False, fontsize="small")
+    axes.set(xlim=(0.3, 1.05), ylim=(min(axes.get_ylim()[0], 50), 100))
+    axes.legend(frameon=False, fontsize="small", loc="lower right")
     axes.figure.savefig(path, dpi=130)
 
 

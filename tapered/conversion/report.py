@@ -70,6 +70,8 @@ class Report:
             lines.append(f"This size cost too much, as that is under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
         if abs(kept - _ACCEPTABLE_SHARE) < error:
             lines.append(f"{len(before):,} rows are too few to be sure which side of {_ACCEPTABLE_SHARE} it is on.")
+        if self.plan.shrinks and self.plan.parameters_after >= self.plan.parameters_before:
+            lines.append("The result is no smaller than the source. For a smaller one, give --size.")
         if self.held_out_of_data:
             lines.append("If the source was tuned on these rows, they favour it. --eval-data gives a fair comparison.")
         return lines

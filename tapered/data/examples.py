@@ -141,7 +141,8 @@ def read_examples(data: DataLike | Examples, tokenizer: Tokenizer, config: Confi
             is_whole.append(len(ids) <= longest)
             if (count := count + lengths[-1]) >= limit:
                 break
-        fix = "Raise --seq-len, or shorten them."
+        has_room = longest < config.max_position_embeddings
+        fix = "Raise --seq-len, or shorten them." if has_room else "The model has no more positions, so shorten them."
         if not lengths:
             raise TaperedError(f"In no row of {data} does the answer start within {longest} tokens. {fix}")
         if cut := is_whole.count(False) + left_out:

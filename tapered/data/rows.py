@@ -55,7 +55,10 @@ def _choose_columns(row: Row, text_columns: Sequence[str]) -> Sequence[str]:
     choices: list[Sequence[str]] = [usual for usual in _USUAL_COLUMNS if names.issuperset(usual)]
     choices = choices or [(name,) for name, value in row.items() if isinstance(value, str | None) or is_chat(value)]
     if len(choices) != 1:
-        raise TaperedError(f"Its columns are: {', '.join(row)}. Name the one to read with --text-column.")
+        raise TaperedError(
+            f"Its columns are: {', '.join(row)}. Name the one to read with --text-column. "
+            "Repeat that to read several, such as a prompt and then its answer."
+        )
     return choices[0]
 
 

@@ -54,7 +54,9 @@ def score_answers(
 
 def require_whole_row(rows: Examples) -> None:
     if not rows.is_whole.any():
-        raise TaperedError("Every row to score is cut short, so no answer can be checked. Raise --seq-len.")
+        raise TaperedError(
+            "Every row to score is cut short, so no answer can be checked. Give shorter rows, or more --seq-len."
+        )
 
 
 class _Judge:
