@@ -1,7 +1,6 @@
 """A conversion, as a line of stages: choose the shape, cut, heal, fit the lens."""
 
 import hashlib
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +19,7 @@ from .cutting.layers import keep_layers, removal_order
 from .cutting.resizing import resize
 from .healing.distilling import heal_copy, healed
 from .healing.gradual import GradualShrinking
-from .healing.running import first_process_first, is_launched, process_count
+from .healing.running import first_process_first, is_launched, process_count, save_cut, saved_layers
 from .lens.fitting import with_lens
 from .options import Options
 from .report import Report
@@ -131,11 +130,8 @@ class Conversion:
         text.writer, text.folder = source, saved
         with first_process_first():
             if not (saved / "converted").exists():
-                model, layers = self._cut(source, text, work)
-                model.save_pretrained(saved / "saving")
-                (saved / "saving" / "layers.json").write_text(json.dumps(layers))
-                (saved / "saving").rename(saved / "converted")
+                save_cut(*self._cut(source, text, work), saved / "converted")
             _ = text.split  # written text is saved, for the other processes to read
         model = load_model(saved / "converted")
         model.name_or_path = source.name_or_path
-        return model, json.loads((saved / "converted" / "layers.json").read_text())
+        return model, saved_layers(saved / "converted")

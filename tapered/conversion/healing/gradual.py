@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import math
 import sys
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from ...aliases import Config, Model
-from ...checkpoint.loading import load_model, own_weights, quiet, rebuild
+from ...checkpoint.loading import load_model, own_weights, rebuild
 from ...checkpoint.output import remove
 from ...configuration.sizes import with_layers
 from ...data.examples import Examples, SimilarLengths, pad
@@ -94,7 +93,7 @@ class GradualShrinking:
         return self.folder / f"stage-{index}"
 
     def _layers(self, index: int) -> dict[str, list[int]]:
-        return json.loads((self._start(index) / "layers.json").read_text())
+        return running.saved_layers(self._start(index))
 
     def _first_layers(self) -> dict[str, list[int]]:
         """The source's layers, and those that are to go, in order."""
@@ -121,12 +120,7 @@ class GradualShrinking:
         choose = functools.partial(self._widths, progress=progress, present=present, leaving=leaving)
         torch.manual_seed(self.options.seed)
         cut(model, self.task.calibration_rows(index), choose, self.compute)
-
-        remove(saving := self.folder / "saving")
-        with quiet():
-            model.save_pretrained(saving)
-        (saving / "layers.json").write_text(json.dumps(layers | {"present": present}))
-        saving.rename(self._start(index))
+        running.save_cut(model, layers | {"present": present}, self._start(index))
         remove(self._start(index - 1))
 
     def _widths(self, costs: list[torch.Tensor], progress: float, present: list[int], leaving: list[int]) -> list[int]:

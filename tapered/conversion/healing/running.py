@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import datetime
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from torch import distributed, nn
 from transformers import TrainingArguments
 
 from ...aliases import Model
+from ...checkpoint.loading import quiet
+from ...checkpoint.output import remove
 from ...devices import Compute, pick_device
 from ...training.arguments import check_trainer_device, training_arguments
 from ...training.resuming import last_whole_checkpoint
@@ -109,6 +112,19 @@ def typical_weight(model: Model) -> float:
     spec = model.config.family.mlp
     weights = [getattr(getattr(layer, spec.name), spec.inputs[0]).weight for layer in model.base_model.decoder_layers]
     return torch.stack([weight.detach().float().std() for weight in weights]).median().item()
+
+
+def save_cut(model: Model, layers: object, folder: Path) -> None:
+    """A cut model, with a record of which source layers it has. `folder` appears only when it is whole."""
+    remove(saving := folder.with_name("saving"))
+    with quiet():
+        model.save_pretrained(saving)
+    (saving / "layers.json").write_text(json.dumps(layers))
+    saving.rename(folder)
+
+
+def saved_layers(folder: Path) -> Any:
+    return json.loads((folder / "layers.json").read_text())
 
 
 def trained_folder(folder: Path) -> Path:
