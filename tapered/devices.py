@@ -1,6 +1,9 @@
 """Where to compute, and in what precision."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
 
 import psutil
 import torch
@@ -8,6 +11,8 @@ import torch
 from .errors import TaperedError
 
 CPU = torch.device("cpu")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -33,6 +38,24 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def off_mps(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Apple's GPUs lack most of `torch.linalg`, so for tensors there the function runs on the CPU.
+
+    Its first argument is a tensor, which it may change in place, and it returns a tensor or a tuple of them.
+    """
+
+    @functools.wraps(function)
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        if (device := args[0].device).type != "mps":
+            return function(*args, **kwargs)
+        moved: Any = [value.cpu() if torch.is_tensor(value) else value for value in args]
+        result: Any = function(*moved, **kwargs)
+        args[0].copy_(moved[0])
+        return tuple(part.to(device) for part in result) if isinstance(result, tuple) else result.to(device)
+
+    return placed
 
 
 def require_memory(what: str, needed: int, device: torch.device, fix: str) -> None:

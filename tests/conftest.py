@@ -1,5 +1,6 @@
 import os
 import tempfile
+import time
 from pathlib import Path
 
 # Set before the libraries read them: the suite is offline, and leaves the user's caches and login alone.
@@ -12,6 +13,8 @@ import commands  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
+from hub import TOKEN, Hub  # noqa: E402
+from huggingface_hub import constants  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, max_examples=200, deadline=None, database=None)
@@ -26,6 +29,23 @@ def seed():
 @pytest.fixture(params=sorted(tiny.FAMILIES))
 def family(request):
     return request.param
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """A Hub on loopback, which this process is logged in to, with an empty cache."""
+    with Hub() as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        own = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_DISABLE_XET": True}
+        for name, value in (
+            own | {"HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path_factory.mktemp("cache"))}
+        ).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(time, "sleep", lambda _: None)  # the client waits before it tries again
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

@@ -16,12 +16,17 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.commits, self.private, self.blobs = {}, {}, {}, {}
-        self.refuses_commits = False
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.refuses_commits, self.auth, self.failures, self.branches = False, {}, {}, {}
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def environment(self, home):
         names = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_TOKEN": TOKEN}
         return names | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
+
+    def add(self, repo, folder, inside=""):
+        files = {inside + file.name: file.read_bytes() for file in folder.iterdir()}
+        self.repos[repo] = self.repos.get(repo, {}) | files
+        self.commits[repo], self.private[repo] = self.commits.get(repo, 0) + 1, False
 
     def revision(self, repo):
         return hashlib.sha1(f"{repo} {self.commits[repo]}".encode()).hexdigest()
@@ -40,16 +45,30 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def fails(self):
+        """`failures` leads from a part of a path to the status to answer with."""
+        for part, status in self.server.failures.items():
+            if part in self.path:
+                self.reply({"error": "The reason that the Hub gives"}, status, Content_Type="application/json")
+                return True
+        return False
+
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
+        if self.fails():
+            return None
         if path == "/api/whoami-v2":
             is_known = self.headers["Authorization"] == f"Bearer {TOKEN}"
-            return self.reply({"name": "user", "auth": {}}, 200 if is_known else 401)
-        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(tree|resolve|revision)/[^/]+/?(.*))?", path)
+            return self.reply({"name": "user", "auth": hub.auth}, 200 if is_known else 401)
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(tree|resolve|revision)/([^/]+)/?(.*))?", path)
         if not found or found[1] not in hub.repos:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        repo, kind, name = found.groups()
-        files, revision = hub.repos[repo], hub.revision(repo)
+        repo, kind, asked, name = found.groups()
+        # A branch is the files of another repository here.
+        held = {"main": repo, None: repo} | hub.branches
+        if (holder := (held | {hub.revision(other): other for other in held.values()}).get(asked)) is None:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+        files, revision = hub.repos[holder], hub.revision(holder)
         if kind == "resolve" and name in files:
             return self.reply(files[name], X_Repo_Commit=revision, ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"')
         if kind == "tree" and not name:
@@ -68,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.fails():
+            return None
         if "/commit/" in self.path:
             return self.commit("/".join(self.path.split("/")[3:5]), map(json.loads, body.splitlines()))
         request = json.loads(body)
@@ -90,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
     def commit(self, repo, lines):
         hub = self.server
         if hub.refuses_commits:
-            return self.reply({"error": "Storage quota reached"}, 403)
+            return self.reply({"error": "Storage quota reached"}, 403, Content_Type="application/json")
         for line in lines:
             value = line["value"]
             if line["key"] == "file":

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import check_count
+from ..progress import progress
 from .examples import Batch, Example, batches
 from .subject import Subject
 
@@ -42,7 +43,7 @@ def fit_residual_scales(
         for index, layer in enumerate(subject.layers):
             subject.after(layer, functools.partial(scale, index))
         before, optimizer = _mean_loss(subject, held_out, batch_size), torch.optim.Adam([scales])
-        for step in range(check_count("steps", steps)):
+        for step in progress("Fitting scales", range(check_count("steps", steps)), delay=5, leave=False):
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             drawn = [fitted[i] for i in torch.randperm(len(fitted), generator=generator)[:_STEP_EXAMPLES]]
             with torch.enable_grad():
@@ -58,7 +59,7 @@ def mlp_slack(model: PreTrainedModel, examples: Sequence[Example], batch_size: i
     """The nats that the loss rises when one layer's MLP is removed, for each layer. A low figure means slack."""
     with Subject(model) as subject:
         whole, rises = _mean_loss(subject, examples, batch_size), []
-        for index in range(len(subject.layers)):
+        for index in progress("Removing each MLP", range(len(subject.layers)), delay=5, leave=False):
             with subject.after(subject.mlp(index), lambda _, output: torch.zeros_like(output)):
                 rises.append(_mean_loss(subject, examples, batch_size) - whole)
         return rises

@@ -60,24 +60,26 @@ def analyze(
     device: str | None = None,
     dtype: str | None = None,
     overwrite: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Analysis:
     """Measure every depth of a checkpoint, and write `results.json` and `report.html` in `out`.
 
     Args:
-        name: A Hub name or a folder.
+        name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
         data: Running text, or rows with a prompt and an answer. `ood_data` is the same, from another distribution.
         samples: The examples to draw from each with `seed`, of up to `seq_len` tokens.
         tolerance: The loss in nats that the advised exit may add.
         readout: Where states are read: "raw", "normed" or "paper".
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
-        overwrite: Allow `out` to hold files.
+        overwrite: Allow `out` to hold files. Only the two are replaced.
     """
     require("matplotlib", extra="plots")
     folder = check_output(out, [name, *local_paths(data), *local_paths(ood_data)], overwrite)
     if not 0 <= tolerance < math.inf:
         raise TaperedError(f"tolerance is {tolerance}. Give a finite number of nats, at least 0.")
     check_count("seed", seed, low=0, high=2**32 - 1)
-    place, source = pick_device(device), Source(name, pick_dtype(dtype, torch.float32))
+    place, source = pick_device(device), Source(name, pick_dtype(dtype, torch.float32), revision, subfolder)
     sets = [Data.of(text) for text in (data, ood_data) if text is not None]
     examples = [read_examples(text, source.tokenizer, source.config, samples, seq_len, seed) for text in sets]
     model = source.model.to(place)

@@ -12,7 +12,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..aliases import Tokenizer
-from ..data import Data, DataLike, tokenize, window_length
+from ..data import Data, DataLike, Reading, tokenize, window_length
+from ..data.tokens import check_vocabulary
 from ..errors import TaperedError, check_count
 from .information import MAX_PROFILE_ROWS, MIN_PROFILE_ROWS
 
@@ -82,6 +83,10 @@ def read_examples(
         if cut := sum(len(example.prompt) + len(example.answer) > length for example in examples):
             warnings.warn(f"{cut} rows lose the start of their prompt to fit in {length} tokens.", stacklevel=2)
         examples = [_fit(example, length) for example in examples]
+        ids = [token for example in examples for token in (*example.prompt, *example.answer)]
+        check_vocabulary(ids, config.vocab_size)
+        start = tokenizer.decode([*examples[0].prompt, *examples[0].answer])
+        Reading(str(data), list(columns), rows=len(rows), tokens=len(ids), start=start).show()
     if len(examples) < MIN_PROFILE_ROWS:
         raise TaperedError(f"The data gives only {len(examples)} examples. Give enough for {MIN_PROFILE_ROWS}.")
     return examples

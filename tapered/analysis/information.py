@@ -79,7 +79,7 @@ def _check(z: torch.Tensor, y: torch.Tensor, low: int, high: int) -> None:
 
 
 def _kernel(rows: torch.Tensor) -> torch.Tensor:
-    unit = nn.functional.normalize(rows.detach().to("cpu", torch.float64), dim=1, eps=1e-300)
+    unit = nn.functional.normalize(rows.detach().cpu().double(), dim=1, eps=1e-300)
     return torch.exp(-torch.cdist(unit, unit).square() / 2)
 
 

@@ -43,7 +43,7 @@ class Subject:
         self, module: nn.Module, hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
     ) -> torch.utils.hooks.RemovableHandle:
         """Show `hook` the module's input and output. What it returns replaces the output."""
-        handle = module.register_forward_hook(lambda _, args, output: hook(args[0], output))
+        handle = module.register_forward_hook(lambda _, args, output: hook(args[0].to(output.device), output))
         return self._undo.enter_context(handle)
 
     def mlp(self, index: int) -> nn.Module:
@@ -51,8 +51,13 @@ class Subject:
         return getattr(self.layers[index], self.family.mlp.output_norm or self.family.mlp.name)
 
     def run(self, ids: torch.Tensor, **options: object) -> ModelOutput:
-        """The base model's output, at full depth whatever the config's default."""
-        return self.body(ids, use_cache=False, **self.full_depth | options)
+        """The base model's output, at full depth whatever the config's default.
+
+        A model may be spread over devices. Its last state, and all logits, come back to the first.
+        """
+        outputs = self.body(ids, **{"use_cache": False} | self.full_depth | options)
+        outputs.last_hidden_state = outputs.last_hidden_state.to(self.device)
+        return outputs
 
     def states(self, ids: torch.Tensor) -> list[torch.Tensor]:
         """Y_0 to Y_L, all before the final norm."""
@@ -68,7 +73,8 @@ class Subject:
         return seen
 
     def logits(self, normed: torch.Tensor) -> torch.Tensor:
-        return self.family.scale_logits(self.model.get_output_embeddings()(normed), self.model.config).float()
+        logits = self.family.scale_logits(self.model.get_output_embeddings()(normed), self.model.config)
+        return logits.to(self.device, torch.float32)
 
     def exit_logits(self, state: torch.Tensor, depth: int) -> torch.Tensor:
         state = state.to(self.device, self.model.dtype)

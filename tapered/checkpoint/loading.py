@@ -3,16 +3,17 @@
 import contextlib
 import copy
 import hashlib
-import os
+import pickle
 import re
+import sys
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Config, Model, Name, Tokenizer
@@ -20,25 +21,43 @@ from ..configuration.families import FAMILIES, family_of, model_class
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
 from ..modeling.configuration_tapered import check_format_version
+from .contents import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    VOCABULARY,
+    WEIGHTS,
+    file_names,
+    matching,
+)
+from .repository import Repository, read_json
+
+# Older checkpoints stored these, which a model now computes from its config.
+_RECOMPUTED = r".*\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)"
 
 
-def read_config(name: Name) -> PreTrainedConfig:
+def read_config(name: Name | Repository) -> PreTrainedConfig:
     """The config of a folder or Hub repository, once it is known to describe a model that can be tapered."""
-    if not isinstance(name, str | os.PathLike):
-        raise TaperedError(f"This takes a folder or a Hub name, not a {type(name).__name__}. Save the model first.")
-    if not os.path.exists(name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
-        raise TaperedError(f"There is no folder {str(name)!r}. Give a checkpoint's folder or its Hub name.")
-    if os.path.isdir(name) and not Path(name, "config.json").is_file():
-        raise TaperedError(f"{name} has no config.json. Give a folder written by save_pretrained.")
+    files = Repository.of(name)
+    path = files.folder if files.folder.is_file() else files.folder / CONFIG
+    if not path.is_file():
+        if ADAPTER_CONFIG in files.names():
+            files.fetch_weights()  # which names the adapter
+        raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
+    fields = read_json(path)
     try:
-        config = AutoConfig.from_pretrained(str(name), trust_remote_code=False)
-    except (OSError, ValueError, TypeError, StrictDataclassError) as error:
-        with contextlib.suppress(OSError, TypeError):  # the fields may show a plainer cause
-            check_supported(PreTrainedConfig.get_config_dict(str(name))[0])
-        if isinstance(error, StrictDataclassError):
-            raise TaperedError(f"The config of {name} is invalid: {error.__cause__} Correct config.json.") from error
-        raise TaperedError(f"Cannot read the config of {name}: {first_line(error)} Check the name.") from error
+        config = AutoConfig.from_pretrained(str(files.folder), trust_remote_code=False)
+    except (OSError, ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
+        with contextlib.suppress(TypeError):  # the fields may show a plainer cause
+            check_supported(fields)
+        cause = str(error.__cause__) if isinstance(error, StrictDataclassError) else first_line(error)
+        raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error
     check_supported(config.to_dict())
+    if not -config.vocab_size <= (getattr(config, "pad_token_id", None) or 0) < config.vocab_size:
+        raise TaperedError(f"The config of {files} has a pad_token_id beyond its vocab_size. Correct {CONFIG}.")
+    config.name_or_path = files.name
     return config
 
 
@@ -66,12 +85,14 @@ def check_supported(fields: dict[str, Any]) -> None:
     check_format_version(fields)
 
 
-def load_tokenizer(name: Name, config: PreTrainedConfig | None = None) -> Tokenizer:
-    problem = f"Cannot load a tokenizer from {name}"
-    if not has_tokenizer(name):
+def load_tokenizer(name: Name | Repository, config: PreTrainedConfig | None = None) -> Tokenizer:
+    files = Repository.of(name)
+    problem = f"Cannot load a tokenizer from {files}"
+    files.fetch(TOKENIZER, decisive=(TOKENIZER_CONFIG, "tokenizer.json", "chat_template.jinja"))
+    if not has_tokenizer(files):
         raise TaperedError(f"{problem}: it has no tokenizer files. Save the model's tokenizer there.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(name), config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(str(files.folder), config=config, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise TaperedError(f"{problem}: {first_line(error)} Save the model's tokenizer there.") from error
     # With no files to read, transformers makes an empty tokenizer of the family's class.
@@ -81,37 +102,78 @@ def load_tokenizer(name: Name, config: PreTrainedConfig | None = None) -> Tokeni
 
 
 def find_tokenizer(name: Name) -> Tokenizer | None:
-    """The checkpoint's tokenizer, or `None` for a folder that was saved without one."""
-    return load_tokenizer(name) if has_tokenizer(name) else None
+    """The checkpoint's tokenizer, or `None` if it was saved without one."""
+    return load_tokenizer(files) if has_tokenizer(files := Repository(name)) else None
 
 
-def has_tokenizer(name: Name) -> bool:
-    return not os.path.exists(name) or any(any(Path(name).glob(files)) for files in ("tokenizer*", "vocab*"))
+def has_tokenizer(name: Name | Repository) -> bool:
+    return bool(matching(f"{VOCABULARY}|{TOKENIZER_CONFIG}", Repository.of(name).names()))
 
 
-def load_model(name: Name, dtype: torch.dtype | None = None, config: PreTrainedConfig | None = None) -> Model:
+def load_model(
+    name: Name | Repository,
+    dtype: torch.dtype | None = None,
+    config: PreTrainedConfig | None = None,
+    whole: bool = False,
+) -> Model:
     """A causal language model of the tapered class, whether or not the checkpoint is tapered.
 
     In the checkpoint's own dtype, the weights stay memory-mapped from their files and take no memory of their own.
+    A tensor that the model does not use gives a warning, or with `whole` an error.
     """
-    config, fix = config or read_config(name), "Download or save the checkpoint again."
+    files, fix = Repository.of(name), "Download or save the checkpoint again."
+    config = config or read_config(files)
+    for path in files.fetch(GENERATION, decisive=[GENERATION]).values():
+        read_json(path)
+    files.fetch_weights()
     try:
         with quiet():
             model, report = AutoModelForCausalLM.from_pretrained(
-                str(name),
+                str(files.folder),
                 config=config,
                 dtype=dtype or "auto",
                 trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # reported below, in fewer words
             )
-    except Exception as error:  # safetensors, pickle, zip and the Hub each have their own
-        raise TaperedError(f"The weights of {name} are missing or truncated: {first_line(error)} {fix}") from error
+    except (SafetensorError, pickle.UnpicklingError, EOFError, OSError) as error:
+        raise TaperedError(f"The weights of {files} are missing or truncated: {first_line(error)} {fix}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # each layer checks the config in its own way
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise TaperedError(
+            f"Cannot build the model of {files}. {cause} Check its {CONFIG} and {GENERATION}."
+        ) from error
     if faulty := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
-        raise TaperedError(f"{len(faulty)} weights of {name} are missing or misshapen, such as {faulty[0]}. {fix}")
-    if unused := sorted(report["unexpected_keys"]):
-        warnings.warn(f"{len(unused)} tensors of {name} have no place in the model, such as {unused[0]}.", stacklevel=2)
+        raise TaperedError(f"{len(faulty)} weights of {files} are missing or misshapen, such as {faulty[0]}. {fix}")
+    if problem := _left_behind(model, files, report["unexpected_keys"]):
+        if whole:
+            raise TaperedError(problem)
+        warnings.warn(problem, stacklevel=2)
+    model.name_or_path = files.name
     return rebuild(model, as_tapered_config(model.config))
+
+
+def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable[str]) -> str | None:
+    """What the files hold and the config does not describe, even where transformers knows to pass over it."""
+    unused, patterns = set(unexpected), list(model._keys_to_ignore_on_load_unexpected or ())
+    for name in matching(WEIGHTS, file_names(files.folder)) if patterns else ():
+        if name.endswith(".safetensors"):
+            with safe_open(files.folder / name, "pt") as file:
+                keys = set(file.keys()) - model.state_dict().keys() - model.base_model.state_dict().keys()
+            unused |= {key for key in keys if any(re.search(pattern, key) for pattern in patterns)}
+    if unused := {key for key in unused if not re.fullmatch(_RECOMPUTED, key)}:
+        return (
+            f"{len(unused)} tensors of {files} have no place in the model, such as {min(unused)}. Correct {CONFIG}, "
+            "or to drop them on purpose, load the model with transformers and save it."
+        )
+    if (
+        model.config.tie_word_embeddings
+        and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    ):
+        return f"{files} has an lm_head.weight of its own, and tie_word_embeddings says not. Correct {CONFIG}."
+    return None
 
 
 def rebuild(model: PreTrainedModel, config: Config, changed: dict[str, torch.Tensor] | None = None) -> Model:
@@ -167,11 +229,12 @@ def own_weights(model: Model) -> Model:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Silence transformers' notices and bars, where what they would say is handled here or is only noise."""
+    """Silence transformers' notices, which are handled here or are only noise, and its bars unless they last."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    previous_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    late = {"delay": 5, "leave": False, "mininterval": 0.2 if sys.stderr.isatty() else 10}
+    previous_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | late))
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """The output of every command: staged, locked, resumable, and never in place as half a checkpoint."""
 
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -12,11 +13,13 @@ from filelock import FileLock, Timeout
 
 from ..aliases import Name
 from ..errors import TaperedError
+from .contents import CONFIG, file_names, stale_files
 
 SHARD_SIZE = "5GB"
+JOB = ".job.json"  # marks a folder as a training run's
 KEEP = "resume"  # a work folder that holds a folder of this name outlives a failure
-_WHOLE = ("finished", "moving")  # and so does a whole result, under these names in turn
-_ALWAYS_STALE = ("config.json", "model*.safetensors*")
+_WHOLE = "finished"  # and so does one that holds a whole result, under this name
+_INNER_WORK = ".tapered.partial"
 
 
 def check_output(out: Name, inputs: Iterable[Name], overwrite: bool, is_file: bool = False) -> Path:
@@ -32,17 +35,23 @@ def check_output(out: Name, inputs: Iterable[Name], overwrite: bool, is_file: bo
             raise TaperedError(f"The output {out} is a {'folder' if is_file else 'file'}. Choose another output.")
         if is_file and path.suffix.lower() != ".gguf":
             raise TaperedError(f"The output {out} exists, and is no GGUF file to replace. Choose another output.")
-        if not overwrite and _holds_anything(path):
-            state = "exists" if is_file else "holds files"
-            raise TaperedError(f"The output {out} already {state}. Choose another, or pass --overwrite.")
-    parent = existing_parent(path)
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise TaperedError(f"Cannot write {out}: {parent} is not a writable folder. Choose another output.")
+        if not overwrite and not (work_folder(path) / _WHOLE).exists():
+            _refuse_if_used(path, out)
+    for folder in {existing_parent(work_folder(path)), *([path] if path.is_dir() else [])}:
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise TaperedError(f"Cannot write {out}: {folder} is not a writable folder. Choose another output.")
     return path
 
 
 def _holds_anything(path: Path) -> bool:
-    return path.is_file() or (path.is_dir() and any(path.iterdir()))
+    entries = path.iterdir() if path.is_dir() else ()
+    return path.is_file() or any(entry.name not in (_INNER_WORK, "lost+found") for entry in entries)
+
+
+def _refuse_if_used(path: Path, out: Name) -> None:
+    if _holds_anything(path):
+        state = "exists" if path.is_file() else "holds files"
+        raise TaperedError(f"The output {out} already {state}. Choose another, or pass --overwrite.")
 
 
 def existing_parent(path: Path) -> Path:
@@ -50,14 +59,16 @@ def existing_parent(path: Path) -> Path:
 
 
 def work_folder(out: Path) -> Path:
-    return out.with_name(f".{out.name}.partial")
+    """Beside `out`, unless that is a mount: in a container, nothing else may be writable, or outlive it."""
+    is_apart = out.is_dir() and (os.path.ismount(out) or not os.access(out.parent, os.W_OK))
+    return out / _INNER_WORK if is_apart else out.with_name(f".{out.name}.partial")
 
 
 @contextlib.contextmanager
-def staged(out: Path, overwrite: bool, spare: Iterable[str] = ()) -> Iterator[Path]:
-    """Lock `out`, and yield a path to write to in a hidden work folder beside it. On success that becomes `out`.
+def staged(out: Path, overwrite: bool) -> Iterator[Path]:
+    """Lock `out`, and yield a path to write to in a hidden work folder. On success that becomes `out`.
 
-    In a folder that exists, the result replaces all but hidden entries and those that match a pattern in `spare`.
+    In a folder that exists it replaces the files of the same names, and if it is a checkpoint, an earlier one's.
     """
     work, new_parents = work_folder(out), [parent for parent in out.parents if not parent.exists()]
     work.mkdir(parents=True, exist_ok=True)
@@ -66,48 +77,73 @@ def staged(out: Path, overwrite: bool, spare: Iterable[str] = ()) -> Iterator[Pa
         lock.acquire(blocking=False)
     except Timeout as error:
         raise TaperedError(f"Another command is writing {out}. Wait for it, or choose another output.") from error
-    result, succeeded = work / "result", False
+    result = work / "result"
     try:
-        _move_in(work, out, ["*"])  # what a run had finished when it was killed
+        if (work / _WHOLE).exists():
+            _move_in(work / _WHOLE, out)
+            if not overwrite:
+                raise TaperedError(
+                    f"An earlier run had finished, and its result is now in {out}. Use it, or pass --overwrite."
+                )
+        if not overwrite:
+            _refuse_if_used(out, out)
         _clear(work)
         yield result
         if not overwrite and _holds_anything(out):
-            aside = result.rename(out.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
+            aside = result.rename(work.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
             raise TaperedError(f"Something else wrote to {out} meanwhile, so the result is in {aside}. Use it there.")
-        result.replace(work / _WHOLE[0] if out.is_dir() else out)
-        _move_in(work, out, spare)
-        succeeded = True
+        result.rename(work / _WHOLE)
+        try:
+            _move_in(work / _WHOLE, out)
+        except OSError as error:
+            fix = f"It is safe in {work / _WHOLE}, and the same command will finish the move."
+            raise TaperedError(f"Cannot move the result to {out}: {error.strerror}. {fix}") from error
+        remove(work / KEEP)
     finally:
-        _clear(work)
+        with contextlib.suppress(OSError):  # a failure's traceback can hold files open. The next run clears them
+            _clear(work)
         lock.release()
-        if succeeded or not any((work / name).exists() for name in (KEEP, *_WHOLE)):
-            shutil.rmtree(work)
-            for parent in itertools.takewhile(lambda parent: not _holds_anything(parent), new_parents):
-                parent.rmdir()
+        if {entry.name for entry in work.glob("*")} <= {"lock"}:
+            with contextlib.suppress(OSError):  # another command has just begun there
+                (work / "lock").unlink(missing_ok=True)
+                work.rmdir()
+                for parent in itertools.takewhile(lambda parent: not _holds_anything(parent), new_parents):
+                    parent.rmdir()
 
 
-def _move_in(work: Path, out: Path, spare: Iterable[str]) -> None:
+def _move_in(result: Path, out: Path) -> None:
     """The config goes first and comes last, so that no mixture of two checkpoints loads. It can go on after a kill."""
-    finished, moving = (work / name for name in _WHOLE)
-    if finished.exists():
-        out.mkdir(exist_ok=True)
-        for entry in sorted(out.glob("[!.]*"), key=lambda entry: entry.name != "config.json"):
-            if any(map(entry.match, _ALWAYS_STALE)) or not any(map(entry.match, spare)):
-                remove(entry)
-        finished.rename(moving)
-    if moving.exists():
-        for entry in sorted(moving.iterdir(), key=lambda entry: entry.name == "config.json"):
-            remove(out / entry.name)
-            shutil.move(entry, out / entry.name)
-        moving.rmdir()
+    if result.is_file():
+        shutil.move(result, out)
+        return
+    if not out.exists():
+        result.rename(out)
+        return
+    if (result / CONFIG).exists() and not (cleared := result / ".cleared").exists():
+        for name in [CONFIG, JOB, *stale_files(file_names(out), file_names(result))]:
+            (out / name).unlink(missing_ok=True)
+        cleared.touch()
+    files = (file.relative_to(result) for file in result.rglob("*") if file.is_file() and file.name != ".cleared")
+    for file in sorted(files, key=lambda file: file == Path(CONFIG)):
+        (out / file).parent.mkdir(exist_ok=True)
+        (out / file).unlink(missing_ok=True)  # a copy between disks would write through a link
+        shutil.move(result / file, out / file)
+    remove(result)
 
 
 def _clear(work: Path) -> None:
     for entry in work.iterdir():
-        if entry.name not in (KEEP, *_WHOLE, "lock"):
+        if entry.name not in (KEEP, _WHOLE, "lock"):
             remove(entry)
 
 
 def remove(entry: Path) -> None:
     """Delete a file, a folder or a link, if it is there. What a link points to stays."""
-    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink(missing_ok=True)
+    if not entry.is_dir() or entry.is_symlink():
+        entry.unlink(missing_ok=True)
+        return
+    try:
+        shutil.rmtree(entry)
+    except OSError:  # Windows and NFS keep a mapped file, and a model that is no longer used may still map one
+        gc.collect()
+        shutil.rmtree(entry)

@@ -1,7 +1,11 @@
-"""Uploads a checkpoint folder to the Hub, in one commit."""
+"""Uploads a checkpoint's files to the Hub, in one commit."""
 
-import fnmatch
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -10,11 +14,11 @@ from huggingface_hub.utils import validate_repo_id
 from ..aliases import Name
 from ..errors import TaperedError, first_line
 from .card import with_name
-from .loading import load_model
+from .contents import ADAPTER_CONFIG, CARD, CONFIG, HISTORY, checkpoint_files, file_names, stale_files
+from .history import read_history, weights_digest
+from .loading import load_model, read_config
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
-_NOT_UPLOADED = (".*", "*/.*", "checkpoint-*/*", "runs/*", "*__pycache__*")
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json")
 
 
 def check_login(repo: str) -> None:
@@ -30,15 +34,38 @@ def check_login(repo: str) -> None:
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 403):
             raise TaperedError(f"The Hub refused your login. {_LOG_IN}") from error
-        return  # a mirror need not offer this call, and the upload will tell
+        return  # a mirror need not offer this call, and `open_repository` will tell
     except Exception as error:  # the transport's error classes differ between client versions
         raise TaperedError(f"Cannot reach the Hub: {first_line(error)} Check the network.") from error
-    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+    if not _can_write(account.get("auth", {}).get("accessToken", {})):
         raise TaperedError(f"Your Hub token can only read. {_LOG_IN}")
+
+
+def _can_write(token: dict[str, Any]) -> bool:
+    if token.get("role") != "fineGrained" or "fineGrained" not in token:
+        return token.get("role") != "read"
+    return any("write" in right for scope in token["fineGrained"].get("scoped", ()) for right in scope["permissions"])
+
+
+def open_repository(repo: str, private: bool) -> Any:
+    """Create the repository if need be, and see that the Hub would take an upload. Returns its address."""
+    api = HfApi()
+    with _explained(
+        f"The Hub will not take an upload to {repo}", "Check the name, and that your token can write there."
+    ):
+        url = api.create_repo(repo, private=private or None, exist_ok=True)
+        # `create_repo` leaves an existing repository's visibility as it is, and passes over a refusal to write to it.
+        is_public = private and not api.model_info(url.repo_id).private
+        api.preupload_lfs_files(url.repo_id, [CommitOperationAdd(CONFIG, b"{}")])
+    if is_public:
+        raise TaperedError(f"{repo} already exists and is public. Make it private, or choose another name.")
+    return url
 
 
 def push(folder: Name, repo: str, private: bool = False) -> str:
     """Upload a checkpoint, creating the repository if need be, and return its address.
+
+    Only a checkpoint's files go up. Those of an earlier one are removed there, and all others stay.
 
     Args:
         folder: The checkpoint, which is not changed.
@@ -49,37 +76,44 @@ def push(folder: Name, repo: str, private: bool = False) -> str:
     if not folder.is_dir():
         raise TaperedError(f"There is no folder {str(folder)!r}. Give the output of tapered convert or train.")
     check_login(repo)
-    load_model(folder)  # what does not load here will not load for anyone
-    names = (file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file())
-    files = [name for name in names if not _matches(name, _NOT_UPLOADED)]
+    files = sorted(checkpoint_files(file_names(folder)))
+    _check_checkpoint(folder, files)
+    tops = {name.partition("/")[0] for name in files}
+    if others := sorted(entry.name for entry in folder.glob("[!.]*") if entry.name not in tops):
+        print(f"Not uploaded, as no part of a checkpoint: {', '.join(others)[:300]}", file=sys.stderr)
 
-    api = HfApi()
-    try:
-        url = api.create_repo(repo, private=private or None, exist_ok=True)
-        existing = _remote_files(api, url.repo_id)
-        # `create_repo` leaves an existing repository's visibility as it is.
-        if private and existing and api.model_info(url.repo_id).private is False:
-            raise TaperedError(f"{repo} already exists and is public. Make it private, or choose another name")
+    api, url = HfApi(), open_repository(repo, private)
+    with _explained("The upload failed", f"The checkpoint is safe in {folder}. Retry with `tapered push`."):
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             CommitOperationAdd(name, _content(folder / name, url.repo_id)) for name in files
         ]
-        # An earlier upload's single weights file would be loaded in preference to these shards.
-        stale = [name for name in existing if name not in files and _matches(name, _WEIGHTS)]
-        operations += [CommitOperationDelete(name) for name in stale]
+        operations += map(CommitOperationDelete, sorted(stale_files(_remote_files(api, url.repo_id), files)))
         api.create_commit(url.repo_id, operations, commit_message="Upload tapered checkpoint")
-    except Exception as error:
-        raise TaperedError(
-            f"The upload failed: {first_line(error)} The checkpoint is safe in {folder}. Retry with `tapered push`."
-        ) from error
     return str(url)
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+def _check_checkpoint(folder: Path, files: list[str]) -> None:
+    """What does not load here will not load for anyone."""
+    read_config(folder) if ADAPTER_CONFIG in files else load_model(folder)
+    steps = read_history(folder / HISTORY) if HISTORY in files else []
+    if steps and steps[-1].weights != weights_digest(folder):
+        warnings.warn(
+            f"The weights in {folder} changed after its card was written, so its figures are stale. For a card that "
+            "says so, push the result of `tapered convert --schedule keep`.",
+            stacklevel=1,
+        )
+
+
+@contextlib.contextmanager
+def _explained(problem: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TaperedError(f"{problem}: {first_line(error)} {fix}") from error
 
 
 def _content(file: Path, repo: str) -> Path | bytes:
-    return with_name(file.read_text(encoding="utf-8-sig"), repo).encode() if file.name == "README.md" else file
+    return with_name(file.read_text(encoding="utf-8-sig"), repo).encode() if file.name == CARD else file
 
 
 def _remote_files(api: HfApi, repo: str) -> list[str]:

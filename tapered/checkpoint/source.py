@@ -6,28 +6,51 @@ import torch
 
 from ..aliases import Model, Name, Tokenizer
 from ..configuration.tapering import as_tapered_config
-from .card import Origin
+from .contents import HISTORY
+from .history import Step, read_history
 from .loading import has_tokenizer, load_model, load_tokenizer, read_config
+from .origin import Origin
+from .repository import Repository
 
 
 class Source:
-    """Making one reads and checks the config. Every other part is read when it is first needed, and only once."""
+    """Making one reads and checks the config. Every other part is read when it is first needed, and only once.
 
-    def __init__(self, name: Name, dtype: torch.dtype | None = None) -> None:
-        self.name, self.dtype, self._saved_config = name, dtype, read_config(name)
+    With `whole`, as for a command that writes a checkpoint, a tensor that the model does not use is an error.
+    """
+
+    def __init__(
+        self,
+        name: Name,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        whole: bool = False,
+    ) -> None:
+        self.name, self.dtype, self.whole = name, dtype, whole
+        self.files = Repository(name, revision, subfolder)
+        self._saved_config = read_config(self.files)
         self.config = as_tapered_config(self._saved_config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.name, self._saved_config)
+        return load_tokenizer(self.files, self._saved_config)
 
     def find_tokenizer(self) -> Tokenizer | None:
-        return self.tokenizer if has_tokenizer(self.name) else None
+        return self.tokenizer if has_tokenizer(self.files) else None
 
     @cached_property
     def origin(self) -> Origin:
-        return Origin.of(self.name)
+        return Origin.of(self.files)
+
+    def recorded_steps(self) -> list[Step]:
+        """For a command that only reads, and so needs no licence."""
+        return [step for path in self.files.fetch(HISTORY, decisive=()).values() for step in read_history(path)]
+
+    def earlier_steps(self) -> list[Step]:
+        """The history of the weights, once those are fetched."""
+        return self.origin.steps_to(self.files.folder, hasattr(self._saved_config, "widths"))
 
     @cached_property
     def model(self) -> Model:
-        return load_model(self.name, self.dtype, self._saved_config)
+        return load_model(self.files, self.dtype, self._saved_config, self.whole)

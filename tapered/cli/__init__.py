@@ -14,4 +14,4 @@ def main() -> int:
         from .running import run
     except KeyboardInterrupt:
         return 130
-    return run(options, sys.argv[1:])
+    return run(options)

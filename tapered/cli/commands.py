@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..analysis import analyze
-from ..checkpoint.publish import check_login, push
+from ..checkpoint.publish import push
 from ..conversion import convert_checkpoint, plan
 from ..data import Data
 from ..errors import TaperedError
@@ -18,6 +18,7 @@ from ..training import train
 Options = dict[str, Any]
 
 _DATA_OPTIONS = {"text_column": "text_columns", "data_config": "config", "data_split": "split", "max_tokens": None}
+_OWN_OPTIONS = {"text_column": "text_columns", "config": "config", "split": "split"}
 
 
 def _with_data(options: Options) -> Options:
@@ -25,41 +26,30 @@ def _with_data(options: Options) -> Options:
     reading = {field or name: options.pop(name) for name, field in _DATA_OPTIONS.items() if name in options}
     if reading and "data" not in options:
         raise TaperedError("--text-column, --data-config, --data-split and --max-tokens describe --data. Give it too.")
-    splits = {
-        "data": None,
-        "eval_data": options.pop("eval_split", "validation"),
-        "ood_data": options.pop("ood_split", None),
-    }
-    for name in splits.keys() & options.keys():
-        options[name] = Data(options[name], **reading | ({"split": splits[name]} if splits[name] else {}))
+    if "data" in options:
+        options["data"] = Data(options["data"], **reading)
+    for kind, defaults in (("eval", {"split": "validation"}), ("ood", {})):
+        own = {
+            field: options.pop(f"{kind}_{name}") for name, field in _OWN_OPTIONS.items() if f"{kind}_{name}" in options
+        }
+        if f"{kind}_data" in options:
+            options[f"{kind}_data"] = options.get("data", Data([])).like(options[f"{kind}_data"], **defaults | own)
+        elif own.keys() - {"split"}:
+            raise TaperedError(f"--{kind}-text-column and --{kind}-config describe --{kind}-data. Give it too.")
     return options
 
 
-def _printing(function: Callable[..., Any]) -> Callable[[Options, str], None]:
-    def command(options: Options, _: str) -> None:
+def _printing(function: Callable[..., Any]) -> Callable[[Options], None]:
+    def command(options: Options) -> None:
         as_json = options.pop("json", False)
-        result = function(**_with_data(options))
-        print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+        if (result := function(**_with_data(options))) is not None:  # of several processes, only one has a result
+            print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
     return command
 
 
-def _convert(options: Options, command: str) -> None:
-    repo, private = options.pop("push_to_hub", None), options.pop("private", False)
-    if repo is not None:
-        check_login(repo)
-    elif private:
-        raise TaperedError("--private describes the repository of --push-to-hub. Give both, or neither.")
-    if report := convert_checkpoint(command=command, **_with_data(options)):
-        print(report, flush=True)
-    if report and repo is not None:
-        print(push(options["out"], repo, private))
-
-
-def _train(options: Options, command: str) -> None:
-    trainer_options = _parse_trainer_arguments(options.pop("trainer_arguments"))
-    if report := train(command=command, **_with_data(options), **trainer_options):
-        print(report)
+def _train(trainer_arguments: list[str], **options: Any) -> Any:
+    return train(**options, **_parse_trainer_arguments(trainer_arguments))
 
 
 def _parse_trainer_arguments(arguments: list[str]) -> Options:
@@ -77,19 +67,19 @@ def _parse_trainer_arguments(arguments: list[str]) -> Options:
     return vars(given)
 
 
-def _generate(options: Options, _: str) -> None:
+def _generate(options: Options) -> None:
     result = generate(**options, on_text=lambda text: print(text, end="", flush=True))
     print()
     print(result.speed(), file=sys.stderr)
 
 
-COMMANDS: dict[str, Callable[[Options, str], None]] = {
+COMMANDS: dict[str, Callable[[Options], None]] = {
     "plan": _printing(plan),
-    "convert": _convert,
+    "convert": _printing(convert_checkpoint),
     "push": _printing(push),
-    "train": _train,
+    "train": _printing(_train),
     "eval": _printing(evaluate),
     "generate": _generate,
-    "export": lambda options, command: print(export(command=command, **options)),
+    "export": _printing(export),
     "analyze": _printing(analyze),
 }

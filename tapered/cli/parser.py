@@ -5,7 +5,8 @@ An option that is not given is left out of the result, and the library's default
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from ..configuration.shape import Shape
@@ -72,6 +73,15 @@ def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str 
     return add
 
 
+def _add_other_data(add: Any, kind: str, purpose: str, split: str) -> None:
+    own, shared = f"of --{kind}-data", "if it has that"
+    add(f"--{kind}-data", action="append", help=purpose)
+    column = f"the column {own} (default: --text-column, {shared})"
+    add(f"--{kind}-text-column", action="append", metavar="NAME", help=column)
+    add(f"--{kind}-config", metavar="NAME", help=f"the configuration {own} (default: --data-config, {shared})")
+    add(f"--{kind}-split", metavar="NAME", help=f"the split {own}, if it is a Hub data set (default: {split})")
+
+
 def _add_answers_only(add: Any) -> None:
     meaning = "keep rows apart, and score only their completions or assistant turns; --seq-len is then 2048"
     add("--answers-only", action="store_true", help=meaning)
@@ -86,9 +96,13 @@ def _add_compute(parser: Parser, dtype: str = "float32") -> None:
 def _command(commands: Commands, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
     parser.add_argument("name", metavar="MODEL", help="a Hub name or a checkpoint's folder")
+    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a Hub MODEL (default: main)")
+    parser.add_argument("--subfolder", metavar="NAME", help="the folder within MODEL that holds the checkpoint")
     if out:
         parser.add_argument("out", metavar="OUT", help=out)
-        parser.add_argument("--overwrite", action="store_true", help="replace OUT if it holds files")
+        parser.add_argument(
+            "--overwrite", action="store_true", help="replace an earlier result in OUT; other files stay"
+        )
     return parser
 
 
@@ -110,8 +124,7 @@ def _add_convert(commands: Commands) -> None:
     purpose = "text to calibrate and heal on (default: the model writes its own)"
     add = _add_data(parser, purpose, required=False, seq_len="512, or 128 with no --data")
     _add_answers_only(add)
-    add("--eval-data", action="append", help="with --answers-only, rows to judge by (default: some of --data's)")
-    add("--eval-split", metavar="NAME", help="the split of a Hub data set given as --eval-data (default: validation)")
+    _add_other_data(add, "eval", "with --answers-only, rows to judge by (default: some of --data's)", "validation")
     add("--samples", type=_whole, metavar="N", help="calibration windows (default: 64, or 96 with no --data) or rows")
     _add_compute(parser, "bfloat16 where the hardware has it")
 
@@ -135,8 +148,7 @@ def _add_train(commands: Commands) -> None:
     _add_shape(parser, schedule="keep")
     add = _add_data(parser, "text to train on")
     _add_answers_only(add)
-    add("--eval-data", action="append", help="held-out text to score during and after it")
-    add("--eval-split", metavar="NAME", help="the split of a Hub data set given as --eval-data (default: validation)")
+    _add_other_data(add, "eval", "held-out text to score during and after it", "validation")
     _add_compute(parser, "bfloat16 on a GPU, float32 on a CPU")
 
 
@@ -177,10 +189,13 @@ def _add_analyze(commands: Commands) -> None:
     parser.add_argument("--readout", choices=("raw", "normed", "paper"), help="where states are read (default: raw)")
     parser.add_argument("--seed", type=_whole, help="(default: 0)")
     add = _add_data(parser, "running text, or rows with prompt and answer columns", seq_len="32 of running text")
-    add("--ood-data", action="append", help="the same, from another distribution")
-    add("--ood-split", metavar="NAME", help="the split of a Hub data set given as --ood-data (default: --data-split)")
+    _add_other_data(add, "ood", "the same, from another distribution", "--data-split")
     add("--samples", type=_whole, metavar="N", help="examples of each (default: 100)")
     _add_compute(parser)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1, cutoff=0.8))
 
 
 def parse(arguments: list[str]) -> dict[str, Any]:
@@ -191,7 +206,11 @@ def parse(arguments: list[str]) -> dict[str, Any]:
         add(commands)
     options, rest = parser.parse_known_args(arguments)
     if options.command == "train":
+        flags = commands.choices["train"]._option_string_actions
+        if misspelt := [word for word in rest if word.partition("=")[0].replace("_", "-") in flags]:
+            commands.choices["train"].error(f"unrecognized arguments: {misspelt[0]}{suggestion(misspelt[0], flags)}")
         options.trainer_arguments = rest
     elif rest:
-        commands.choices[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
+        own = commands.choices[options.command]
+        own.error(f"unrecognized arguments: {' '.join(rest)}{suggestion(rest[0], own._option_string_actions)}")
     return vars(options)

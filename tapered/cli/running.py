@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import shlex
 import signal
 import sys
 import warnings
@@ -17,12 +16,12 @@ from ..errors import TaperedError, first_line
 from .commands import COMMANDS
 
 
-def run(options: dict[str, Any], arguments: list[str]) -> int:
-    """Returns the exit status. `arguments` is the command as typed, for the model card."""
+def run(options: dict[str, Any], arguments: list[str] | None = None) -> int:
+    """Returns the exit status. `arguments` is not used: a card shows the options, since what was typed holds paths."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished outputs are cleared away
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        COMMANDS[options.pop("command")](options, _without_secrets(shlex.join(["tapered", *arguments])))
+        COMMANDS[options.pop("command")](options)
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 130
@@ -54,7 +53,3 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError | SafetensorError):
         return f"{first_line(error)} Check the paths and their permissions."
     return None
-
-
-def _without_secrets(command: str) -> str:
-    return re.sub(r"(--hub[-_]token[ =])\S+", r"\1HIDDEN", command)

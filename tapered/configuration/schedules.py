@@ -26,6 +26,11 @@ SCHEDULES: dict[str, Callable[[float, float, float], float]] = {
 }
 
 
+def check_schedule(schedule: str) -> None:
+    if schedule not in (*SCHEDULES, "measured", "keep"):
+        raise TaperedError(f"There is no schedule {schedule!r}. Use one of: {', '.join(SCHEDULES)}, measured, keep.")
+
+
 def schedule_widths(
     source: Sequence[int],
     schedule: str,
@@ -42,8 +47,7 @@ def schedule_widths(
         if budget != 1 or reverse:
             raise TaperedError("The schedule keep leaves every width as it is. Drop budget and reverse.")
         return list(source)
-    if schedule not in SCHEDULES:
-        raise TaperedError(f"There is no schedule {schedule!r}. Use one of: {', '.join(SCHEDULES)}, measured, keep.")
+    check_schedule(schedule)
     start, end, layers = _check_ratio("start", start), _check_ratio("end", end), len(source)
     if schedule == "uniform" and budget == 1 and len(set(source)) == 1 and multiple == WIDTH_MULTIPLE:
         return list(source)  # the control is the source itself, even where that is no multiple of 16

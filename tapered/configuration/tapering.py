@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from ..aliases import Config
 from ..errors import TaperedError, check_count
 from .families import config_class, family_of
-from .schedules import WIDTH_MULTIPLE, schedule_widths
+from .schedules import WIDTH_MULTIPLE, check_schedule, schedule_widths
 from .shape import Shape, ShapeOptions
 from .sizes import Sizes, evenly_spaced_layers, with_layers
 
@@ -33,6 +33,7 @@ def taper(config: PreTrainedConfig, schedule: str = Shape.schedule, **shape: Unp
 def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> Config:
     """With `size`, the result may have fewer layers. They are spaced evenly here, and a conversion picks its own."""
     tapered, widths, schedule = as_tapered_config(config), shape.widths, shape.schedule
+    check_schedule(schedule)
     if widths is not None:
         if shape.changes("start", "end", "budget", "reverse", "size", "multiple_of"):
             raise TaperedError(

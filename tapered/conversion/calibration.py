@@ -12,12 +12,13 @@ from transformers import GenerationConfig, StoppingCriteria
 
 from ..aliases import Config, Model, Tokenizer
 from ..configuration.counting import count_parameters
-from ..data import Split, Tokens, tokenize
+from ..data import Reading, Split, Tokens, tokenize
 from ..devices import Compute
 from ..inference.losses import exit_losses
+from ..inference.streaming import resident, streamed
 from ..progress import progress
 from .options import Options
-from .streaming import BATCH_TOKENS, resident, streamed
+from .streaming import BATCH_TOKENS
 
 _HELD_OUT_TOKENS = 4096
 _CACHE_BYTES = 1 << 29
@@ -35,8 +36,10 @@ class Text:
         self.multiple = options.multiple(config)
         self.samples, self.length = options.window_shape(config)
         self.held_out, self._split = max(1, _HELD_OUT_TOKENS // self.length), None
+        self.readings: dict[str, Reading | None] = {}
         if options.data is not None:
             tokens = tokenize(options.data, tokenizer, config.vocab_size)
+            self.readings["data"] = tokens.reading
             self._split = tokens.split(self.samples, self.length, self.held_out)
         self.calibration_tokens = self.length * (len(self._split.calibration_starts) if self._split else self.samples)
 
@@ -63,7 +66,8 @@ class Text:
         rows = write_rows(self.writer, count, self.length, self.compute)
         if saved:
             saved.parent.mkdir(parents=True, exist_ok=True)
-            save_file({"rows": rows}, saved)
+            save_file({"rows": rows}, saved.with_suffix(".partial"))
+            saved.with_suffix(".partial").replace(saved)
         return rows
 
     def calibration(self) -> torch.Tensor:

@@ -1,16 +1,20 @@
 """`tapered.convert` and `tapered convert`."""
 
 import contextlib
+import inspect
 import os
 import sys
-from typing import Unpack
+from dataclasses import replace
+from typing import Any, Unpack
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
-from ..checkpoint.card import describe_call, write_card
-from ..checkpoint.loading import check_supported, load_tokenizer, own_weights, rebuild
-from ..checkpoint.output import SHARD_SIZE, check_output, staged, work_folder
+from ..checkpoint.history import Step
+from ..checkpoint.loading import check_supported, load_tokenizer, rebuild
+from ..checkpoint.output import check_output, staged, work_folder
+from ..checkpoint.publish import check_login, open_repository, push
+from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
@@ -26,29 +30,32 @@ def convert(
     schedule: str = Options.schedule,
     *,
     tokenizer: Tokenizer | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
     **options: Unpack[ConvertOptions],
 ) -> Model:
     """Return a tapered causal language model. The report goes to standard error, and stays in `conversion_report`.
 
     Args:
-        model: A Hub name, a folder, or a model, which is left untouched.
+        model: A Hub name, a folder, or a model, which is left untouched. A name takes `revision` and `subfolder`.
         schedule: One of `taper`'s, or "measured".
         tokenizer: Needed only to read `data` for a model that has none at its `name_or_path`.
         options: The other fields of `tapered.conversion.Options`.
     """
-    settings = Options(schedule=schedule, **options)
+    settings = _settings(schedule, options)
     needs_tokenizer = settings.data is not None and tokenizer is None
     if isinstance(model, str | os.PathLike):
-        source = Source(model)
+        source = Source(model, None, revision, subfolder, whole=True)
         conversion = Conversion(source.config, settings, source.tokenizer if needs_tokenizer else tokenizer)
         result, report = conversion.run(source.model)
-        own_weights(result)
     else:
+        if revision is not None or subfolder is not None:
+            raise TaperedError("revision and subfolder describe a name, and this model is loaded. Drop them.")
         config = as_tapered_config(_config_of(model))
         config._attn_implementation = None  # fitting is in float32, which flash attention refuses
         conversion = Conversion(config, settings, load_tokenizer(model.name_or_path) if needs_tokenizer else tokenizer)
         result, report = conversion.run(rebuild(model, config))
-        own_weights(result).to(model.device).set_attn_implementation(model.config._attn_implementation)
+        result.to(model.device).set_attn_implementation(model.config._attn_implementation)
     result.conversion_report = report
     print(report, file=sys.stderr)
     return result
@@ -72,34 +79,71 @@ def convert_checkpoint(
     out: Name,
     *,
     schedule: str = Options.schedule,
+    revision: str | None = None,
+    subfolder: str | None = None,
     overwrite: bool = False,
+    push_to_hub: str | None = None,
+    private: bool = False,
     command: str | None = None,
     **options: Unpack[ConvertOptions],
 ) -> Report | None:
-    """`convert` from disk to disk, a layer at a time. It writes the tokenizer, the licence and a model card too.
+    """`convert` from disk to disk, a layer at a time. The result has the source's other files, a history and a card.
 
     Under a launcher all processes heal together, and only the first returns a report.
 
     Args:
-        name: A Hub name or a folder.
-        out: The folder to write, which `overwrite` allows to hold files.
-        command: What the card gives as the way to make it again.
+        name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
+        out: The folder to write. `overwrite` allows it to hold files, and replaces those of a checkpoint.
+        push_to_hub: A repository to upload the result to, which `private` makes private.
+        command: What the card gives as the way to make it again, in place of the options.
     """
-    settings = Options(schedule=schedule, **options)
+    settings = _settings(schedule, options)
+    if push_to_hub is not None:
+        check_login(push_to_hub)
+    elif private:
+        raise TaperedError("--private describes the repository of --push-to-hub. Give both, or neither.")
     inputs = [name, *local_paths(settings.data), *local_paths(settings.eval_data)]
-    folder, source = check_output(out, inputs, overwrite), Source(name)
+    folder, source = check_output(out, inputs, overwrite), Source(name, None, revision, subfolder, whole=True)
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
-    named = options if schedule is Options.schedule else {"schedule": schedule, **options}
-    command = command or describe_call("tapered.convert_checkpoint", name, out, **named)
+    writer = Writer(source, tokenizer, source.files, out)
+    named = {**options} if schedule is Options.schedule else {"schedule": schedule, **options}
+    step = Step.of("convert", source.files, named, command)
     with together(settings.device) if settings.heal_tokens and is_launched() else contextlib.nullcontext():
-        conversion, origin = Conversion(source.config, settings, tokenizer, folder), source.origin
+        conversion = Conversion(source.config, settings, tokenizer, folder)
         if not is_first_process():
             conversion.assist(source.model, work_folder(folder))
             return None
         with staged(folder, overwrite) as result:
-            model, report = conversion.run(source.model, result.parent)
-            model.save_pretrained(result, max_shard_size=SHARD_SIZE)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(result)
-            write_card(result, str(out), model.config, origin, command, str(report))
+            model = source.model
+            if push_to_hub is not None:
+                open_repository(push_to_hub, private)
+            model, report = conversion.run(model, result.parent)
+            report.follows_changes = any(earlier.changes_outputs for earlier in source.earlier_steps())
+            writer.write(model, result, _recorded(step, conversion, report))
+            del model  # it maps files of the work folder, which Windows and NFS could not remove
+    if push_to_hub is not None:
+        try:
+            report.url = push(folder, push_to_hub, private)
+        except TaperedError:
+            print(report, file=sys.stderr)
+            raise
     return report
+
+
+def _settings(schedule: str, options: Any) -> Options:
+    for name in options.keys() - ConvertOptions.__annotations__.keys():
+        if name in inspect.signature(convert_checkpoint).parameters:
+            raise TaperedError(
+                f"convert returns a model and writes nothing. For {name}, use tapered.convert_checkpoint."
+            )
+        raise TaperedError(f"A conversion has no option {name}. See tapered.conversion.Options.")
+    return Options(schedule=schedule, **options)
+
+
+def _recorded(step: Step, conversion: Conversion, report: Report) -> Step:
+    for role, reading in conversion.data.readings.items():
+        step.add_data(role, getattr(conversion.options, role), reading)
+    changes = report.changes_outputs
+    return replace(
+        step, figures=report.figures(), results=report.table(), notes=report.notes(), changes_outputs=changes
+    )

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ..aliases import Model
-from ..devices import Compute
+from ..devices import Compute, off_mps
 
 _ROWS = 256  # logits for this many tokens at a time
 _COVARIANCE_TOKENS = 1024
@@ -63,6 +63,7 @@ class Head:
         return total
 
 
+@off_mps
 def matrix_power(symmetric: torch.Tensor, power: float, floor: float) -> torch.Tensor:
     """A power of a covariance, after adding `floor` times its mean eigenvalue to each one."""
     values, vectors = torch.linalg.eigh(symmetric)

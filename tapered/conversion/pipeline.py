@@ -1,14 +1,17 @@
 """A conversion, as a line of stages: choose the shape, cut, heal, fit the lens."""
 
+import contextlib
 import hashlib
+import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
 
 from ..aliases import Config, Model, Tokenizer
-from ..checkpoint.loading import changes_dwa, fingerprint, load_model, rebuild
+from ..checkpoint.loading import changes_dwa, fingerprint, load_model, own_weights, rebuild
 from ..checkpoint.output import KEEP
 from ..configuration.sizes import with_layers
 from ..devices import Compute
@@ -49,21 +52,26 @@ class Conversion:
         check_resources(source_config, self.target, options, self.data.calibration_tokens, self.compute.device, out)
 
     def run(self, source: Model, work: Path | None = None) -> tuple[Model, Report]:
-        """The result shares unchanged weights with `source`. With a `work` folder, the changed ones are on disk."""
+        """With a `work` folder, the result shares unchanged weights with `source`, and the others are on disk."""
         started, options, device = time.monotonic(), self.options, self.compute.device
         changes_dwa(source, self.target)  # refuses now what the last step would
         with (
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-            tempfile.TemporaryDirectory(dir=work) as scratch,
+            contextlib.nullcontext(work / "scratch") if work else tempfile.TemporaryDirectory() as scratch,
         ):
-            saved = self._saved(source, work) if work and options.heal_tokens else Path(scratch)
+            saved = Path(scratch)
+            if work and options.heal_tokens:
+                _say_if_resumed(saved := self._saved(source, work))
             if isinstance(self.data, Task):
                 model, report = self._for_answers(source, self.data, saved)
             else:
                 model, report = self._for_text(source, self.data, work, saved)
-            if options.exit_lens:
+            report.lens_refitted = source.config.exit_lens and report.changes_outputs
+            if options.exit_lens or report.lens_refitted:
                 model, report.exit_losses = with_lens(model, self.data, self.compute)
                 report.lens_parameters = model.base_model.lens.offsets.numel()
+            if work is None:
+                own_weights(model)  # before the files that it maps are removed
         report.untrained_sampler = self.target.depth_sampler is not None and self.target.depth_sampler_unused
         report.seconds = time.monotonic() - started
         return model, report
@@ -133,5 +141,16 @@ class Conversion:
                 save_cut(*self._cut(source, text, work), saved / "converted")
             _ = text.split  # written text is saved, for the other processes to read
         model = load_model(saved / "converted")
-        model.name_or_path = source.name_or_path
+        model.name_or_path, model.generation_config = source.name_or_path, source.generation_config
         return model, saved_layers(saved / "converted")
+
+
+def _say_if_resumed(saved: Path) -> None:
+    if saved.exists():
+        print("Resuming the healing that an earlier run began.", file=sys.stderr)
+    elif any(saved.parent.glob("*")):
+        warnings.warn(
+            "An earlier run into this output had another source, data or options, so this one starts afresh. "
+            "Until this one ends, the earlier command can still be resumed.",
+            stacklevel=1,
+        )

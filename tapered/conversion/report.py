@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..inference.losses import perplexity
 from .sizing.planning import Plan
@@ -28,6 +29,9 @@ class Report:
     seconds: float = 0.0
     matches: dict[str, list[bool]] = field(default_factory=dict)
     held_out_of_data: bool = False
+    lens_refitted: bool = False
+    follows_changes: bool = False  # earlier steps changed the source, so its figures are not the first model's
+    url: str | None = None
 
     @property
     def exact_match(self) -> dict[str, float]:
@@ -37,7 +41,21 @@ class Report:
     def final_loss(self) -> float:
         return self.losses["healed" if self.healing_kept else "converted"]
 
+    @property
+    def changes_outputs(self) -> bool:
+        return self.plan.shrinks or bool(self.healing_kept)
+
+    def figures(self) -> dict[str, Any]:
+        measured = {"losses": self.losses, "exact_match": self.exact_match, "exit_losses": self.exit_losses}
+        measured["losses"] = {k: v for k, v in self.losses.items() if k != "healed" or self.healing_kept}
+        counts = {"parameters_before": self.plan.parameters_before, "held_out_tokens": self.held_out_tokens}
+        return {name: value for name, value in (counts | measured).items() if value}
+
     def __str__(self) -> str:
+        lines = [self.table(), f"Time:       {self.seconds:.0f} s", *self.notes(), *self._advice()]
+        return "\n".join(lines + ([self.url] if self.url else []))
+
+    def table(self) -> str:
         lines = [f"Widths:     {', '.join(map(str, self.plan.widths))}", self.plan.summary()]
         if self.matches:
             shares = " -> ".join(f"{share:.1%} {stage}" for stage, share in self.exact_match.items())
@@ -52,50 +70,69 @@ class Report:
             share = self.lens_parameters / self.plan.parameters_after
             exits = ", ".join(f"{perplexity(loss):.1f} at depth {k}" for k, loss in self.exit_losses.items())
             lines.append(f"Exit lens:  {self.lens_parameters:,} parameters ({share:.1%}); perplexity {exits}")
-        return "\n".join([*lines, f"Time:       {self.seconds:.0f} s", *self._verdict()])
+        return "\n".join(lines)
 
-    def _verdict_on_answers(self) -> list[str]:
+    def _kept(self) -> tuple[float, float] | None:
+        """The share of the source's exact match that is left, and its standard error."""
+        if not self.matches or not self.changes_outputs or not any(self.matches["source"]):
+            return None
         before, after = self.matches.values()
-        if not any(before):
-            return [
-                "The source answered no held-out row exactly, so exact match cannot judge the result: compare the "
-                "losses. If the answers should be exact, tune the source first with `tapered train --answers-only`."
-            ]
         changed = sum(old != new for old, new in zip(before, after, strict=True))
         # The rows are paired, so only those that changed add error. With none, one is assumed: few rows prove little.
-        kept, error = sum(after) / sum(before), math.sqrt(max(1, changed)) / sum(before)
-        lines = [f"It keeps {kept:.2f} of the source's exact match (standard error {error:.2f}), for this task only."]
-        if kept < _ACCEPTABLE_SHARE:
-            heal = "heal on more tokens or rows" if self.healing_kept else "heal with --heal-tokens 400000"
-            lines.append(f"This size cost too much, as that is under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
-        if abs(kept - _ACCEPTABLE_SHARE) < error:
-            lines.append(f"{len(before):,} rows are too few to be sure which side of {_ACCEPTABLE_SHARE} it is on.")
-        if self.plan.shrinks and self.plan.parameters_after >= self.plan.parameters_before:
-            lines.append("The result is no smaller than the source. For a smaller one, give --size.")
-        if self.held_out_of_data:
-            lines.append("If the source was tuned on these rows, they favour it. --eval-data gives a fair comparison.")
-        return lines
+        return sum(after) / sum(before), math.sqrt(max(1, changed)) / sum(before)
 
-    def _verdict(self) -> list[str]:
+    def _added_loss(self) -> float:
+        return self.final_loss - self.losses["source"] if self.losses and not self.matches else 0.0
+
+    def notes(self) -> list[str]:
+        """What anyone who uses the result should know."""
         lines = []
-        if self.matches and (self.plan.shrinks or self.healing_kept):
-            lines += self._verdict_on_answers()
-        elif not self.plan.shrinks:
-            lines.append("No layer shrank, so the conversion is lossless.")
+        if kept := self._kept():
+            lines.append(
+                "It keeps {:.2f} of the source's exact match (standard error {:.2f}), for this task only.".format(*kept)
+            )
+            if self.held_out_of_data:
+                lines.append("If the source was tuned on these rows, they favour it.")
+        elif self.matches and self.changes_outputs:
+            lines.append("The source answered no held-out row exactly, so only the losses can judge the result.")
+        elif not self.changes_outputs:
+            same = "this step left the outputs as they were" if self.follows_changes else "the conversion is lossless"
+            lines.append(f"No layer shrank, so {same}.")
         if self.healing_kept is False:
             lines.append("Healing did not help on the held-out text, so its weights were discarded.")
         if self.healing_kept and not self.own_text and not self.matches:
             lines.append(
                 "Healing also adapted the model to this data. On other text, expect a wider gap to the source."
             )
-        if self.losses and not self.matches and (added := self.final_loss - self.losses["source"]) > _NOTICEABLE_NATS:
-            heal = "heal it with --heal-tokens 200000" if self.healing_kept is None else "heal it on more tokens"
-            lines.append(
-                f"The model got worse: perplexity rose by {math.expm1(min(added, 50)):.1%}. Next, {heal}, or "
-                "fine-tune it with `tapered train`."
-            )
+        if self._added_loss() > _NOTICEABLE_NATS:
+            lines.append(f"The model got worse: perplexity rose by {math.expm1(min(self._added_loss(), 50)):.1%}.")
+        if self.lens_refitted:
+            lines.append("The source's exit lens was fitted again, to the new weights.")
         if max(self.plan.changes) > 0 and not self.healing_kept:
             lines.append("The added neurons do nothing until the model is trained.")
         if self.untrained_sampler:
             lines.append("The depth sampler changes nothing until the model is trained.")
         return lines
+
+    def _advice(self) -> list[str]:
+        """For whoever ran the conversion."""
+        lines = []
+        if self._added_loss() > _NOTICEABLE_NATS:
+            heal = "heal it with --heal-tokens 200000" if self.healing_kept is None else "heal it on more tokens"
+            lines.append(f"Next, {heal}, or fine-tune it with `tapered train`.")
+        if not self.matches or not self.changes_outputs:
+            return lines
+        if (kept := self._kept()) is None:
+            return ["If the answers should be exact, tune the source first with `tapered train --answers-only`."]
+        if kept[0] < _ACCEPTABLE_SHARE:
+            heal = "heal on more tokens or rows" if self.healing_kept else "heal with --heal-tokens 400000"
+            lines.append(f"This size cost too much, as it keeps under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
+        if abs(kept[0] - _ACCEPTABLE_SHARE) < kept[1]:
+            rows = len(self.matches["source"])
+            lines.append(f"{rows:,} rows are too few to be sure which side of {_ACCEPTABLE_SHARE} it is on.")
+        if self.plan.shrinks and self.plan.parameters_after >= self.plan.parameters_before:
+            lines.append("The result is no smaller than the source. For a smaller one, give --size.")
+        return (
+            lines
+            + ["--eval-data, with rows that neither model has seen, gives a fair comparison."] * self.held_out_of_data
+        )

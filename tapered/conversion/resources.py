@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ..aliases import Config
-from ..checkpoint.output import existing_parent
+from ..checkpoint.output import existing_parent, work_folder
 from ..configuration.counting import count_parameters, empty_model
 from ..devices import CPU, require_memory, require_room
 from .healing.running import process_count
@@ -27,7 +27,7 @@ def check_resources(
         fix = "Lower the widths or the budget, or stream it to disk with tapered.convert_checkpoint."
         require_memory("The result", itemsize * parameters, CPU, fix)
     else:
-        free = shutil.disk_usage(existing_parent(out)).free
+        free = shutil.disk_usage(existing_parent(work_folder(out))).free
         # Healing keeps the converted model, and for a moment two checkpoints of float32 weights and Adam moments.
         needed = parameters * (2 * itemsize + 16 if options.heal_tokens else itemsize)
         require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")

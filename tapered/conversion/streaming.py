@@ -1,9 +1,7 @@
 """Running a model a layer at a time, so that only the layer at work takes memory of its own."""
 
-import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +12,9 @@ from torch import nn
 from ..aliases import Model
 from ..devices import Compute
 from ..errors import TaperedError
+from ..inference.streaming import resident, streamed
 from ..modeling.modeling_tapered import DepthPass
+from ..progress import progress
 
 BATCH_TOKENS = 1024
 Part = TypeVar("Part", bound=nn.Module)
@@ -22,35 +22,6 @@ Part = TypeVar("Part", bound=nn.Module)
 
 def working_copy(module: Part, compute: Compute) -> Part:
     return copy.deepcopy(module).to(compute.device, torch.float32).requires_grad_(False)
-
-
-@contextlib.contextmanager
-def resident(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Hold the module's weights on `device` in float32, then go back to their own storage."""
-    stored = [(t, t.data) for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
-    try:
-        for tensor, data in stored:
-            tensor.data = data.to(device, torch.float32)
-        yield
-    finally:
-        for tensor, data in stored:
-            tensor.data = data
-
-
-@contextlib.contextmanager
-def streamed(model: Model, device: torch.device) -> Iterator[None]:
-    """Make each part of `model` resident for the length of its own call."""
-    body = model.base_model
-    parts = [part for part in body.children() if part is not body.decoder_layers]
-    with contextlib.ExitStack() as hooks:
-        for part in (*parts, *body.decoder_layers, model.get_output_embeddings()):
-            visit = hooks.enter_context(contextlib.ExitStack())
-            enter = functools.partial(
-                lambda module, _, visit: visit.enter_context(resident(module, device)), visit=visit
-            )
-            hooks.enter_context(part.register_forward_pre_hook(enter))
-            hooks.enter_context(part.register_forward_hook(lambda *_, visit=visit: visit.close()))
-        yield
 
 
 class _Recorder(DepthPass):
@@ -82,7 +53,10 @@ class LayerStream:
             # With no padding, the arguments for one window broadcast over any batch.
             self.arguments = [(args, kwargs) for _, args, kwargs in record(windows[:1])]
             batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
-            self.states: list[torch.Tensor] = [record(batch)[0][0].cpu() for batch in batches]
+            self.states: list[torch.Tensor] = [
+                record(batch)[0][0].cpu()
+                for batch in progress("Embedding", batches, unit="batch", delay=2, leave=False)
+            ]
         # DWA at the identity changes nothing, and its history would make memory grow with depth.
         dwa = working_copy(body.dwa, compute).cpu() if body.dwa is not None and body.dwa.offsets.any() else None
         self.passes = [DepthPass(layers, dwa) for _ in self.states]
@@ -106,7 +80,8 @@ class LayerStream:
         return torch.cat([final_norm(state.to(device)).to("cpu", dtype) for state in self.states]).flatten(0, 1)
 
     def advance(self, layer: nn.Module) -> None:
-        for depth_pass, state in zip(self.passes, self.states, strict=True):
+        states = progress("Running a layer", self.states, unit="batch", delay=5, leave=False)
+        for depth_pass, state in zip(self.passes, states, strict=True):
             output = self.call(layer, state)
             if not output.isfinite().all():
                 raise TaperedError(f"Layer {self.depth} gives NaN or infinity. Check the source's weights.")

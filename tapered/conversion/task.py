@@ -12,8 +12,8 @@ from ..data.examples import IGNORED
 from ..devices import Compute
 from ..errors import TaperedError
 from ..inference.exact_match import AnswerScores, require_whole_row, score_answers
+from ..inference.streaming import streamed
 from .options import Options
-from .streaming import streamed
 
 _ONE_HELD_OUT_IN, _MOST_HELD_OUT = 8, 256
 _CALIBRATION_TOKENS, _TOKENS_PER_NEURON = 8192, 4
@@ -38,6 +38,7 @@ class Task:
             self.held_out = rows.select(held)
         else:
             self.held_out = read_examples(options.eval_data, tokenizer, config, options.seq_len)
+        self.readings = {"data": rows.reading, "eval_data": self.held_out.reading}
         require_whole_row(self.held_out)
         self.training = rows.select(np.flatnonzero(~np.isin(keys, self.held_out.prompt_keys())))
         if not len(self.training):

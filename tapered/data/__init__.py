@@ -1,6 +1,7 @@
 """From whatever `--data` names to windows of tokens, or to rows with their answers marked."""
 
 from .examples import Examples, read_examples
+from .reading import Reading
 from .sources import Data, DataLike, local_paths
 from .tokens import Split, Tokens, tokenize, window_length
 
@@ -8,6 +9,7 @@ __all__ = [
     "Data",
     "DataLike",
     "Examples",
+    "Reading",
     "Split",
     "Tokens",
     "local_paths",

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError
-from .files import is_chat
-from .rows import require_chat_template
+from .chats import Chat, Turn
+from .rows import Record, about_row
 from .tokens import first_token_of
 
 Marked = tuple[list[int], list[bool]]
@@ -23,38 +22,37 @@ class AnswerMarker:
         added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
         self.special = added.union(tokenizer.all_special_ids)
 
-    def mark(self, values: list[Any], number: int) -> list[Marked]:
-        """The sequences of row `number`, from the values of its columns. Of several columns, the last answers."""
-        *prompts, answer = values
-        prompts = [value for value in prompts if value not in (None, "", [])]
-        if all(map(is_chat, [*prompts, answer])):
-            require_chat_template(self.tokenizer)
-            given = [turn for chat in prompts for turn in chat]
-            if marked := list(self._chat(given + answer, len(given))):
-                return marked
-            raise TaperedError(f"Row {number} has no assistant turn that follows another. Correct or remove it.")
-        if len(values) == 1:
+    def mark(self, record: Record) -> list[Marked]:
+        """The sequences of one row."""
+        if isinstance(chat := record.content, Chat):
+            with about_row(record.number):
+                chat.checked_text(self.tokenizer)
+                if marked := list(self._chat(chat)):
+                    return marked
+                raise TaperedError("has no assistant turn that follows another. Correct or remove it.")
+        *prompts, answer = chat
+        if not prompts:
             raise TaperedError(
                 "--answers-only needs rows with an answer, and these are plain text. Give prompt and completion "
                 "columns, or messages, or name the prompt's column and then the answer's with --text-column."
             )
-        if not prompts or answer is None or not str(answer).strip():
-            raise TaperedError(f"Row {number} has no {'answer' if prompts else 'prompt'}. Correct or remove it.")
-        if not all(isinstance(value, str | int | float) for value in [*prompts, answer]):
-            raise TaperedError(f"Row {number} is neither all text nor all messages. Correct it.")
-        prompt, ids = self._pair("\n".join(map(str, prompts)), str(answer), self.first_token)
+        if not any(prompts) or not answer.strip():
+            lacking = "answer" if any(prompts) else "prompt"
+            raise TaperedError(f"Row {record.number} has no {lacking}. Correct or remove it.")
+        prompt, ids = self._pair("\n".join(filter(None, prompts)) + record.joint, answer, self.first_token)
         ids += [] if ids[-1:] == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
         return [(prompt + ids, [False] * len(prompt) + [True] * len(ids))]
 
-    def _chat(self, turns: list[dict[str, Any]], first: int) -> Iterator[Marked]:
+    def _chat(self, chat: Chat) -> Iterator[Marked]:
         """One sequence, unless the template rewrites earlier turns, as those that drop old reasoning do."""
         ids: list[int] = []
         marks: list[bool] = []
-        for index in range(max(first, 1), len(turns)):
-            if turns[index]["role"] != "assistant":
+        for index, turn in enumerate(chat.turns):
+            # A weight of 0 is how OpenAI's files mark a turn that is not to be learned.
+            if index < max(chat.given, 1) or turn["role"] != "assistant" or turn.get("weight") == 0:
                 continue
-            asked = self.tokenizer.apply_chat_template(turns[:index], tokenize=False, add_generation_prompt=True)
-            prompt, answer = self._pair(asked, self._last_turn(turns[: index + 1], asked), None)
+            asked = chat.render(self.tokenizer, chat.turns[:index], ask=True)
+            prompt, answer = self._pair(asked, self._last_turn(chat, chat.turns[: index + 1], asked), None)
             if prompt[: len(ids)] != ids:
                 yield ids, marks
                 marks = []
@@ -63,15 +61,13 @@ class AnswerMarker:
         if ids:
             yield ids, marks
 
-    def _last_turn(self, turns: list[dict[str, Any]], asked: str) -> str:
+    def _last_turn(self, chat: Chat, turns: list[Turn], asked: str) -> str:
         """The text that the template gives the last turn, after the prompt `asked`."""
-        whole = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        whole = chat.render(self.tokenizer, turns)
         if whole.startswith(asked):
             return whole[len(asked) :]
         # The prompt changes once it is answered: Mistral's drops its system text. So see where another answer differs.
-        other = self.tokenizer.apply_chat_template(
-            [*turns[:-1], {"role": "assistant", "content": "\0"}], tokenize=False
-        )
+        other = chat.render(self.tokenizer, [*turns[:-1], {"role": "assistant", "content": "\0"}])
         shared = os.path.commonprefix([whole, other])  # noqa: RUF071 (they are no paths)
         return whole[len(shared if asked[-1:].isspace() else shared.rstrip()) :]
 

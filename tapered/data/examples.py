@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 
 from ..aliases import Config, Tokenizer
 from ..errors import TaperedError
-from ..progress import progress
 from .answers import AnswerMarker
+from .reading import Reading
 from .sources import Data, DataLike
 from .tokens import check_vocabulary, token_limit, window_length
 
@@ -33,6 +33,7 @@ class Examples(torch.utils.data.Dataset):
     lengths: np.ndarray
     is_whole: np.ndarray  # false for a row that was cut short
     left_out: int = 0  # rows that were cut short before their answer
+    reading: Reading | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -130,9 +131,11 @@ def read_examples(data: DataLike | Examples, tokenizer: Tokenizer, config: Confi
         return data
     data, longest = Data.of(data), window_length(seq_len, config, _DEFAULT_LENGTH)
     limit, lengths, is_whole, left_out, count = token_limit(data), [], [], 0, 0
+    reading = Reading(str(data), answers_only=True)
     with tempfile.TemporaryFile() as file:
-        for ids, marks in progress("Reading rows", data.marked(AnswerMarker(tokenizer).mark), unit="row", delay=2):
+        for ids, marks in data.marked(tokenizer, AnswerMarker(tokenizer).mark, reading):
             check_vocabulary(ids, config.vocab_size)
+            reading.note_start(reading.start or tokenizer.decode(ids))
             if not any(marks[1:longest]):
                 left_out += 1
                 continue
@@ -140,6 +143,7 @@ def read_examples(data: DataLike | Examples, tokenizer: Tokenizer, config: Confi
             lengths.append(min(len(ids), longest))
             is_whole.append(len(ids) <= longest)
             if (count := count + lengths[-1]) >= limit:
+                reading.is_stopped = True
                 break
         has_room = longest < config.max_position_embeddings
         fix = "Raise --seq-len, or shorten them." if has_room else "The model has no more positions, so shorten them."
@@ -152,5 +156,7 @@ def read_examples(data: DataLike | Examples, tokenizer: Tokenizer, config: Confi
                 stacklevel=1,
             )
         file.flush()
+        reading.tokens = count
+        reading.show()
         pairs, sizes = np.memmap(file, dtype=np.int32, mode="r", shape=(count, 2)), np.array(lengths)
-        return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole), left_out)
+        return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole), left_out, reading)

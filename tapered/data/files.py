@@ -1,16 +1,18 @@
 """Local files as lines or rows. `datasets` opens, decompresses and decodes them."""
 
-import csv
 import itertools
 import json
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import TaperedError
-
-Row = dict[str, Any]
+from ..progress import progress
+from .chats import is_chat
+from .columns import Row, known_shapes
+from .tables import table_rows
 
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _FORMATS = {
@@ -25,7 +27,8 @@ _FORMATS = {
     ".tsv": "csv",
     ".parquet": "parquet",
 }
-_TITLE_ROWS = 10
+# One JSON escape, or a pair that makes one character. The group is half of such a pair.
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 
 
 def file_format(path: Path) -> str | None:
@@ -50,23 +53,35 @@ def _stream(builder: str, path: Path, **options: Any) -> Iterator[dict[str, list
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    for batch in _stream("text", path, encoding="utf-8-sig", keep_linebreaks=True, chunksize=1 << 20):
-        for line in batch["text"]:
-            if "\0" in line:
-                raise TaperedError("It holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-            yield line
+    size = None if path.suffix.lower() in _COMPRESSIONS else path.stat().st_size
+    with progress(f"Reading {path.name}", total=size, unit="B", unit_scale=True, delay=2) as bar:
+        for batch in _stream("text", path, encoding="utf-8-sig", keep_linebreaks=True, chunksize=1 << 20):
+            for line in batch["text"]:
+                if "\0" in line:
+                    raise TaperedError("It holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+                yield line
+                bar.update(len(line.encode()))
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
-    for batch in _stream("parquet", path, batch_size=256):
-        for values in zip(*batch.values(), strict=True):
-            yield dict(zip(batch, values, strict=True))
+    from pyarrow.parquet import read_metadata
+
+    rows = (
+        dict(zip(batch, values, strict=True))
+        for batch in _stream("parquet", path, batch_size=256)
+        for values in zip(*batch.values(), strict=True)
+    )
+    count = None if path.suffix.lower() in _COMPRESSIONS else read_metadata(path).num_rows
+    yield from progress(f"Reading {path.name}", rows, total=count, unit="row", delay=2)
 
 
-# JSON and CSV are parsed from lines because the typed readers change text: they take "2020-01-01" for a time, "007"
-# for a number and a row's surplus cell for an index.
+def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    """The rows under the header, which names one of the `wanted` columns."""
+    is_tabbed = ".tsv" in (suffix.lower() for suffix in path.suffixes)
+    return table_rows(read_lines(path), wanted, "\t,;|" if is_tabbed else ",;\t|")
 
 
+# JSON is parsed from lines because the typed reader changes text: it takes "2020-01-01" for a time.
 def read_json(path: Path) -> Iterator[Row]:
     """One value on each line, or one document that holds a list of rows."""
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
@@ -74,8 +89,12 @@ def read_json(path: Path) -> Iterator[Row]:
     if len(head) == 2 and _is_json(head[0][1]):
         values: Any = (_parse_json(line, number) for number, line in itertools.chain(head, lines))
     else:
-        document = "".join(line for _, line in itertools.chain(head, lines))
-        values = _rows_of_document(_parse_json(document or "[]", 1))
+        document, last = [], 0
+        for number, line in itertools.chain(head, lines):  # blank lines go back in, so that errors name the right one
+            document.append("\n" * (number - last - 1) + line)
+            last = number
+        rows = _rows_of_document(_parse_json("".join(document) or "[]", 1))
+        values = progress(f"Reading the rows of {path.name}", rows, unit="row", delay=2)
     for value in values:
         yield value if isinstance(value, dict) else {"text": value}
 
@@ -89,59 +108,20 @@ def _is_json(line: str) -> bool:
 
 
 def _parse_json(text: str, first_line: int) -> Any:
+    if ("\\ud" in text or "\\uD" in text) and (half := next((m for m in _ESCAPE.finditer(text) if m[1]), None)):
+        line = first_line + text.count("\n", 0, half.start())
+        raise TaperedError(f"Line {line} holds {half[0]}, which is half of a character. Remove it.")
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
         raise TaperedError(f"Line {first_line + error.lineno - 1} is not JSON ({error.msg}). Correct it.") from error
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) and "role" in turn for turn in value)
-
-
 def _rows_of_document(document: Any) -> list[Any]:
-    if isinstance(document, dict):  # a wrapper such as {"data": [{...}, {...}]}
+    if isinstance(document, dict):  # one row, or a wrapper such as {"data": [{...}, {...}]}
         lists = [value for value in document.values() if isinstance(value, list) and value]
-        if len(lists) == 1 and "text" not in document and isinstance(lists[0][0], dict) and not is_chat(lists[0]):
-            return lists[0]
+        if len(lists) == 1 and isinstance(lists[0][0], dict) and not is_chat(lists[0]):
+            beside = {name.casefold(): value for name, value in document.items() if value is not lists[0]}
+            is_row = known_shapes(beside, False) or lists[0][0].keys() == {"type", "text"}  # or content in parts
+            return [document] if is_row else lists[0]
     return document if isinstance(document, list) and not is_chat(document) else [document]
-
-
-def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
-    """The rows under the header, which is the first line to name one of the `wanted` columns."""
-    lines = itertools.dropwhile(lambda numbered: not numbered[1].strip(), enumerate(read_lines(path), 1))
-    head = list(itertools.islice(lines, _TITLE_ROWS))
-    if not head:
-        return
-    skipped, delimiter = _find_header([line for _, line in head], wanted)
-    csv.field_size_limit(2**31 - 1)  # the default refuses a long document
-    rows = (line for _, line in itertools.chain(head[skipped:], lines))
-    is_spaced = f"{delimiter} " in head[skipped][1]  # otherwise a cell's leading space is part of its text
-    reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
-    header = [name.strip() for name in next(reader)]
-    if any(header.count(name) > 1 for name in header if name.casefold() in wanted):
-        raise TaperedError(f"Its header repeats a name: {', '.join(header)}. Rename one column.")
-    for cells in reader:
-        if not any(cell.strip() for cell in cells):
-            continue
-        if len(cells) > len(header):
-            raise TaperedError(
-                f"Line {head[skipped][0] + reader.line_num - 1} has {len(cells)} cells, and the header has "
-                f"{len(header)}. Put quotes round text that holds {delimiter!r}."
-            )
-        yield dict(itertools.zip_longest(header, cells, fillvalue=""))
-
-
-def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
-    columns: list[str] = []
-    for index, line in enumerate(lines):
-        splits = {mark: [cell.strip() for cell in next(csv.reader([line], delimiter=mark))] for mark in ",;\t|"}
-        delimiter = max(splits, key=lambda mark: len(splits[mark]))
-        cells = [cell for cell in splits[delimiter] if cell]
-        if any(cell.casefold() in wanted for cell in cells):
-            return index, delimiter
-        if len(cells) > 1:  # not a title or an empty row, so it is the header
-            columns = cells
-            break
-        columns = columns or cells
-    raise TaperedError(f"Its columns are: {', '.join(columns)[:300]}. Name the one to read with --text-column.")

@@ -1,71 +1,145 @@
-"""From rows to text: which column to read, and the chat template."""
+"""From rows to what they say: some texts, or a chat."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError
-from .files import Row, is_chat
+from .chats import Chat, Turn, is_chat, plain_text, standard_turn, unpacked
+from .columns import ALPACA, CHATS, Row, choose_columns, is_empty, known_shapes, wanted_names
 
-# Read without being asked for. The names in one entry are joined.
-_USUAL_COLUMNS = (("text",), ("messages",), ("prompt", "completion"))
+__all__ = ["Record", "about_row", "has_content", "records", "row_texts", "wanted_names"]
 
 
-def wanted_names(text_columns: Sequence[str]) -> set[str]:
-    return {name.casefold() for name in text_columns or sum(_USUAL_COLUMNS, ())}
+@dataclass(frozen=True)
+class Record:
+    """What was read from one row. Of several texts, the last answers the others."""
+
+    number: int
+    columns: tuple[str, ...]
+    content: list[str] | Chat
+    joint: str = ""  # between a prompt and its answer, where the shape does not leave that to the row
+
+    def text(self, tokenizer: Tokenizer) -> str:
+        with about_row(self.number):
+            if isinstance(self.content, Chat):
+                return self.content.checked_text(tokenizer)
+            return "\n".join(filter(None, self.content))
+
+
+@contextlib.contextmanager
+def about_row(number: int) -> Iterator[None]:
+    """Errors raised within say what is wrong, and this says with which row."""
+    try:
+        yield
+    except TaperedError as error:
+        raise TaperedError(f"Row {number} {error}") from error
 
 
 def has_content(row: Row) -> bool:
-    return any(value not in (None, "", []) for value in row.values())
+    return not all(map(is_empty, row.values()))
 
 
 def row_texts(rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Tokenizer) -> Iterator[str]:
     """The text of each row that has any."""
-    for number, values in row_values(rows, text_columns):
-        text = _render([value for value in values if value not in (None, "", [])], number, tokenizer)
-        if text.strip():
-            yield text
+    return filter(str.strip, (record.text(tokenizer) for record in records(rows, text_columns, tokenizer)))
 
 
-def row_values(rows: Iterable[Row], text_columns: Sequence[str]) -> Iterator[tuple[int, list[Any]]]:
-    """The number of each row that holds anything, and what it has in the columns to read."""
-    columns: Sequence[str] = ()
-    for number, row in enumerate(rows, 1):
-        if not has_content(row):
+def records(
+    rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Tokenizer | None, needs_answer: bool = False
+) -> Iterator[Record]:
+    """One for each row that holds anything. The first decides the columns, and the others must agree."""
+    columns, has_template = tuple(text_columns), bool(getattr(tokenizer, "chat_template", None))
+    for number, given in enumerate(rows, 1):
+        if not isinstance(given, dict):
+            raise TaperedError(f"Row {number} is a {type(given).__name__}. Give each row as a dict of columns.")
+        if not has_content(given):
             continue
-        columns = columns or _choose_columns(row, text_columns)
-        by_name = {name.casefold(): value for name, value in row.items()} | row
-        if missing := [name for name in columns if name not in by_name and name.casefold() not in by_name]:
+        row = {str(name).strip().casefold(): value for name, value in given.items()}
+        columns = columns or choose_columns(row, needs_answer)
+        with about_row(number):
+            if missing := [name for name in columns if name not in given and name.casefold() not in row]:
+                raise TaperedError(
+                    f"has no column {missing[0]!r}. Its columns are: {', '.join(given)[:300]}. "
+                    "Name one that every row has with --text-column."
+                )
+            if not text_columns:
+                _check_same_shape(row, columns, needs_answer)
+            if is_alpaca := columns == ALPACA and not text_columns:
+                used, content = _alpaca(row, has_template)
+            else:
+                used, content = _read({name: given.get(name, row.get(name.casefold())) for name in columns}, row)
+        yield Record(number, used, content, "\n" * is_alpaca)
+
+
+def _check_same_shape(row: Row, columns: tuple[str, ...], needs_answer: bool) -> None:
+    for shape in known_shapes(row, needs_answer):
+        if shape != columns and not all(is_empty(row[name]) for name in shape):
             raise TaperedError(
-                f"Row {number} has no column {missing[0]!r}. Its columns are: {', '.join(row)}. "
-                "Name one that every row has with --text-column."
+                f"has {' and '.join(shape)}, where earlier rows have {' and '.join(columns)}. "
+                "Give one kind of row in a file, or name the column to read with --text-column."
             )
-        yield number, [by_name.get(name, by_name.get(name.casefold())) for name in columns]
 
 
-def require_chat_template(tokenizer: Tokenizer) -> None:
-    if not getattr(tokenizer, "chat_template", None):
-        raise TaperedError("It holds chat rows, and the tokenizer has no chat template. Give plain text instead.")
+def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] | Chat]:
+    names, cells = tuple(values), [_cell(name.casefold(), value) for name, value in values.items()]
+    if not any(map(is_chat, cells)):
+        return names, [_text(cell) for cell in cells]
+    *prompts, answer = cells
+    given = [turn for prompt in prompts for turn in _turns(prompt, "user")]
+    if given and is_chat(answer) and (whole := _turns(answer, ""))[: len(given)] == given:
+        answer = whole[len(given) :]  # some data sets repeat the prompt in the completion
+    return _chat(names, given + _turns(answer, "assistant"), len(given), row)
 
 
-def _choose_columns(row: Row, text_columns: Sequence[str]) -> Sequence[str]:
-    if text_columns:
-        return text_columns
-    names = {name.casefold() for name in row}
-    choices: list[Sequence[str]] = [usual for usual in _USUAL_COLUMNS if names.issuperset(usual)]
-    choices = choices or [(name,) for name, value in row.items() if isinstance(value, str | None) or is_chat(value)]
-    if len(choices) != 1:
-        raise TaperedError(
-            f"Its columns are: {', '.join(row)}. Name the one to read with --text-column. "
-            "Repeat that to read several, such as a prompt and then its answer."
-        )
-    return choices[0]
+def _cell(name: str, value: Any) -> Any:
+    if isinstance(value, str) and name in (*CHATS, "prompt", "completion") and value.lstrip().startswith("[{"):
+        with contextlib.nullcontext() if name in CHATS else contextlib.suppress(TaperedError):
+            value = nested if is_chat(nested := unpacked(value, name)) else value
+    return value
 
 
-def _render(values: list[Any], number: int, tokenizer: Tokenizer) -> str:
-    if values and all(map(is_chat, values)):
-        require_chat_template(tokenizer)
-        return tokenizer.apply_chat_template([turn for chat in values for turn in chat], tokenize=False)
-    if not all(isinstance(value, str | int | float) for value in values):
-        raise TaperedError(f"Row {number} holds neither text nor a list of role and content messages. Correct it.")
-    return "\n".join(map(str, values))
+def _turns(value: Any, role: str) -> list[Turn]:
+    if is_empty(value):
+        return []
+    return [standard_turn(turn) for turn in value] if is_chat(value) else [{"role": role, "content": _text(value)}]
+
+
+def _text(value: Any) -> str:
+    text = plain_text(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise TaperedError("holds half of a character, a lone surrogate. Correct it.") from error
+    return text
+
+
+def _chat(names: tuple[str, ...], turns: list[Turn], given: int, row: Row) -> tuple[tuple[str, ...], Chat]:
+    """With the row's `system` and `tools`, which are part of what the model is told."""
+    extras = [name for name in ("system", "tools") if name not in names and not is_empty(row.get(name))]
+    if "system" in extras and turns[0]["role"] == "system":
+        extras.remove("system")
+    system = _turns(row["system"], "system") if "system" in extras else []
+    tools = unpacked(row["tools"], "tools") if "tools" in extras else None
+    return (*extras, *names), Chat(system + turns, tools or None, len(system) + given)
+
+
+def _alpaca(row: Row, has_template: bool) -> tuple[tuple[str, ...], list[str] | Chat]:
+    """A chat where the tokenizer can render one, and otherwise a prompt that ends its line, and the answer."""
+    names = tuple(name for name in ("history", "instruction", "input", "output") if name in row)
+    if unread := [name for name in ("context", "inputs") if not is_empty(row.get(name))]:
+        raise TaperedError(f"has {unread[0]} beside its instruction. Name the columns in order with --text-column.")
+    history = unpacked(row.get("history") or [], "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise TaperedError("has a history that is not a list of [request, answer] pairs. Correct it.")
+    request = "\n".join(filter(None, (_text(row.get(name)) for name in ("instruction", "input"))))
+    if not has_template and not history and is_empty(row.get("tools")):
+        system = _text(row.get("system"))
+        return ("system",) * bool(system) + names, [f"{system}\n{request}" if system else request, _text(row["output"])]
+    turns = [turn for asked, said in history for turn in _turns(asked, "user") + _turns(said, "assistant")]
+    turns += _turns(request, "user")
+    if not turns:
+        raise TaperedError("has no instruction. Correct or remove it.")
+    return _chat(names, turns + _turns(row["output"], "assistant"), len(turns), row)

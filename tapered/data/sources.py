@@ -1,5 +1,6 @@
 """What `--data` names: files, folders and Hub data sets, each read as a stream of documents."""
 
+import itertools
 import os
 import re
 import warnings
@@ -10,8 +11,10 @@ from typing import Any, TypeVar
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
+from ..progress import progress
 from . import files
-from .rows import has_content, row_texts, row_values, wanted_names
+from .reading import Reading
+from .rows import Record, has_content, records, wanted_names
 
 Item = TypeVar("Item")
 Document = Iterable[str]  # its text, in pieces of any size
@@ -48,40 +51,81 @@ class Data:
         """One for each file or data set."""
         return [replace(self, sources=[part]) for source in self.sources for part in _expand(source)]
 
-    def documents(self, tokenizer: Tokenizer) -> Iterator[Document]:
-        """A text file is one document, and so is each row of anything else."""
+    def like(self, sources: Sequence[Any], **own: Any) -> "Data":
+        """Other sources, read as `own` says. They share these columns and this configuration only if they have them."""
+        other = replace(self, sources=sources, **own)
+        if other.config and "config" not in own and not other._has_config():
+            other = replace(other, config=None)
+        if other.text_columns and "text_columns" not in own and not other._has_columns():
+            other = replace(other, text_columns=())
+        return other
+
+    def _has_config(self) -> bool:
+        import datasets
+
+        names = [part.sources[0] for part in self.parts() if isinstance(part.sources[0], str)]
+        found = (self.config in datasets.get_dataset_config_names(name) for name in names)
+        return bool(names) and all(_explained(found, str(self)))
+
+    def _has_columns(self) -> bool:
+        wanted = wanted_names(self.text_columns)
+        try:
+            return all(row.keys() >= wanted for part in self.parts() for row in itertools.islice(part.rows(wanted), 1))
+        except TaperedError:  # a table without them. Any other fault shows again when it is read
+            return False
+
+    def documents(self, tokenizer: Tokenizer, reading: Reading | None = None) -> Iterator[Document]:
+        """A text file is one document, and so is each row of anything else. `reading` counts them as they go."""
+        reading = reading or Reading(str(self))
         for part in self.parts():
             if _is_text_file(source := part.sources[0]):
+                reading.files += 1
                 yield _explained(files.read_lines(source), str(part))
             else:
-                texts = row_texts(self._rows(source, wanted_names(self.text_columns)), self.text_columns, tokenizer)
-                yield from ([text] for text in _explained(texts, str(part)))
+                yield from ([text] for text in _explained(part._texts(tokenizer, reading), str(part)))
 
-    def marked(self, mark: Callable[[list[Any], int], list[Item]]) -> Iterator[Item]:
-        """What `mark` makes of each row, given the values of its columns and its number."""
+    def _texts(self, tokenizer: Tokenizer, reading: Reading) -> Iterator[str]:
+        for record in self._records(tokenizer, reading, needs_answer=False):
+            if (text := record.text(tokenizer)).strip():
+                reading.rows += 1
+                yield text
+            else:
+                reading.empty_rows += 1
+
+    def marked(self, tokenizer: Tokenizer, mark: Callable[[Record], list[Item]], reading: Reading) -> Iterator[Item]:
+        """What `mark` makes of each row."""
         for part in self.parts():
-            if _is_text_file(source := part.sources[0]):
+            if _is_text_file(part.sources[0]):
                 raise TaperedError(
                     f"--answers-only needs rows with an answer, and {part} is plain text. "
                     "Give rows with prompt and completion columns, or messages."
                 )
-            rows = row_values(self._rows(source, wanted_names(self.text_columns)), self.text_columns)
-            yield from _explained((item for number, values in rows for item in mark(values, number)), str(part))
+            for items in _explained(map(mark, part._records(tokenizer, reading, needs_answer=True)), str(part)):
+                reading.rows += 1
+                yield from items
+
+    def _records(self, tokenizer: Tokenizer, reading: Reading, needs_answer: bool) -> Iterator[Record]:
+        rows = self._rows(self.sources[0], wanted_names(self.text_columns))
+        for record in records(rows, self.text_columns, tokenizer, needs_answer):
+            reading.note(record)
+            yield record
 
     def rows(self, columns: Collection[str]) -> Iterator[files.Row]:
         """The rows that hold anything, with their names in lower case. A CSV's header must have one of `columns`."""
         for part in self.parts():
             if not _is_text_file(source := part.sources[0]):
                 for row in _explained(filter(has_content, self._rows(source, columns)), str(part)):
-                    yield {name.casefold(): value for name, value in row.items()}
+                    yield {name.strip().casefold(): value for name, value in row.items()}
 
     def _rows(self, source: Any, columns: Collection[str]) -> Iterator[files.Row]:
         if isinstance(source, str):
             import datasets  # it takes a second, which commands that read no data need not wait for
 
-            yield from datasets.load_dataset(source, self.config, split=self.split, streaming=True)
+            stream = datasets.load_dataset(source, self.config, split=self.split, streaming=True)
+            count = getattr((stream.info.splits or {}).get(self.split), "num_examples", None)
+            yield from progress(f"Reading {source}", stream, total=count, unit="row", delay=2)
         elif not isinstance(source, Path):
-            yield from source
+            yield from progress("Reading rows", source, unit="row", delay=2)
         elif files.file_format(source) == "csv":
             yield from files.read_csv(source, columns)
         else:

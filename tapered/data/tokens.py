@@ -5,14 +5,15 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..aliases import Config, Tokenizer
 from ..errors import TaperedError, check_count
-from ..progress import progress
+from .reading import Reading
 from .sources import Data, DataLike, Document
 
 MIN_TOKENS = 16
@@ -24,8 +25,8 @@ _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
 class Tokens:
     """Token ids, read from disk as they are needed."""
 
-    def __init__(self, ids: np.ndarray, first_token: int | None = None) -> None:
-        self.ids = ids
+    def __init__(self, ids: np.ndarray, first_token: int | None = None, reading: Reading | None = None) -> None:
+        self.ids, self.reading = ids, reading
         self.first_token = first_token  # starts every window, for models that expect a BOS token
 
     def __len__(self) -> int:
@@ -118,35 +119,43 @@ def tokenize(data: DataLike | Tokens, tokenizer: Tokenizer, vocab_size: int) -> 
         return data
     data = Data.of(data)
     limit, first_token = token_limit(data), first_token_of(tokenizer)
-    count = 0
-    with tempfile.TemporaryFile() as file, progress("Reading text", unit="token", delay=2) as bar:
-        for ids in _encode(data.documents(tokenizer), tokenizer, first_token):
+    count, reading = 0, Reading(str(data))
+    with tempfile.TemporaryFile() as file:
+        for ids, so_far in _encode(data.documents(tokenizer, reading), tokenizer, first_token, reading):
             check_vocabulary(ids, vocab_size)
             file.write(np.array(ids, dtype=np.uint32).tobytes())
-            count += len(ids)
-            bar.update(len(ids))
-            if count >= limit:
-                count = limit
+            if (count := count + len(ids)) >= limit:
+                count, reading = limit, replace(reading, is_stopped=True, **so_far)
                 break
         if count < MIN_TOKENS:
             raise TaperedError(f"The data holds only {count} tokens. Give text with at least {MIN_TOKENS}.")
         file.flush()
-        return Tokens(np.memmap(file, dtype=np.uint32, mode="r", shape=(count,)), first_token)
+        reading.tokens = count
+        reading.show()
+        return Tokens(np.memmap(file, dtype=np.uint32, mode="r", shape=(count,)), first_token, reading)
 
 
-def _encode(documents: Iterator[Document], tokenizer: Tokenizer, bos: int | None) -> Iterator[list[int]]:
+def _encode(
+    documents: Iterator[Document], tokenizer: Tokenizer, bos: int | None, reading: Reading
+) -> Iterator[tuple[list[int], dict[str, Any]]]:
+    """Each piece's tokens, with the counts up to it, since the pieces are read a batch ahead."""
     eos = tokenizer.eos_token_id
-    pieces = ((index == 0, piece) for document in documents for index, piece in enumerate(_pieces(document)))
+    pieces = (
+        (index == 0, piece, {"rows": reading.rows, "files": reading.files})
+        for document in documents
+        for index, piece in enumerate(_pieces(document))
+    )
     previous = eos
     while batch := list(itertools.islice(pieces, 32)):
-        encoded = tokenizer([piece for _, piece in batch], add_special_tokens=False, verbose=False).input_ids
-        for (starts_document, _), ids in zip(batch, encoded, strict=True):
+        reading.note_start(batch[0][1])
+        encoded = tokenizer([piece for _, piece, _ in batch], add_special_tokens=False, verbose=False).input_ids
+        for (starts_document, _, so_far), ids in zip(batch, encoded, strict=True):
             if starts_document and bos is not None and ids[:1] != [bos]:
                 ids = [bos, *ids]
             if starts_document and eos is not None and previous != eos:
                 ids = [eos, *ids]
             previous = ids[-1] if ids else previous
-            yield ids
+            yield ids, so_far
 
 
 def _pieces(document: Document) -> Iterator[str]:

@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from ..aliases import Name
-from ..checkpoint.card import describe_call, write_card
+from ..checkpoint.history import Step
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.output import check_output, staged
+from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..errors import TaperedError
 from .cutting import cut
 from .gguf_weights import architecture_for, write_gguf
-from .stock import write_stock
+from .stock import padded
 
 
 def export(
@@ -20,12 +21,14 @@ def export(
     format: str | None = None,
     depth: int | None = None,
     overwrite: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
     command: str | None = None,
 ) -> str:
     """Write one exit of a checkpoint as a stock folder or a GGUF file. Returns an account of what changed.
 
     Args:
-        name: A Hub name or a folder.
+        name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
         out: The folder or file to write, which `overwrite` allows to exist.
         format: "transformers" or "gguf". By default, a name that ends in .gguf gets GGUF.
         depth: The layers to keep. The default is the model's own depth.
@@ -34,21 +37,21 @@ def export(
     format = format or ("gguf" if Path(out).suffix.lower() == ".gguf" else "transformers")
     if format not in ("transformers", "gguf"):
         raise TaperedError(f"format is {format!r}. Use transformers or gguf.")
-    is_gguf, source = format == "gguf", Source(name)
+    is_gguf, source = format == "gguf", Source(name, None, revision, subfolder, whole=True)
     path, depth = check_output(out, [name], overwrite, is_file=is_gguf), chosen_depth(source.config, depth)
     if is_gguf:
         architecture_for(source.config)
-    tokenizer, origin = source.tokenizer if is_gguf else source.find_tokenizer(), source.origin
+    writer = Writer(source, source.tokenizer if is_gguf else source.find_tokenizer(), source.files, out)
+    step = Step.of("export", source.files, {"depth": depth}, command)
     with staged(path, overwrite) as result:
-        model, notes = cut(source.model, depth)
+        model, step.notes = cut(source.model, depth)
+        step.changes_outputs = depth != chosen_depth(source.config, None)
         source.model.warn_if_untrained(depth)
         if is_gguf:
-            notes.append(write_gguf(model, tokenizer, origin.metadata, result))
+            step.notes.append(write_gguf(model, writer.tokenizer, writer.origin.metadata, result))
         else:
-            stock_config, cost = write_stock(model, result, result.parent)
-            notes.append(cost)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(result)
-            command = command or describe_call("tapered.export", name, out, depth=depth)
-            write_card(result, str(out), stock_config, origin, command, "\n".join(notes))
-    return "\n".join([*notes, f"Wrote {Path(out)}"])
+            model, cost = padded(model, result.parent)
+            step.notes.append(cost)
+            writer.write(model, result, step)
+        del model
+    return "\n".join([*step.notes, f"Wrote {Path(out)}"])

@@ -76,17 +76,19 @@ def evaluate(
     seq_len: int | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Evaluation:
     """Score a stock or tapered checkpoint on `data`.
 
     Args:
-        name: A Hub name or a folder.
+        name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
         answers_only: Keep rows apart, score only their completions or assistant turns, and measure exact match.
         depth: An exit, or "all" for each of them from one pass. The default is the model's own depth.
         samples: Read this many evenly spaced windows of `seq_len` tokens, or rows, and not all.
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
-    source = Source(name, pick_dtype(dtype, torch.float32))
+    source = Source(name, pick_dtype(dtype, torch.float32), revision, subfolder)
     config, place = source.config, pick_device(device)
     chosen = chosen_depth(config, None if depth == "all" else depth)
     depths = range(1, config.num_hidden_layers + 1) if depth == "all" else [chosen]

@@ -28,7 +28,10 @@ class AnswerScores:
 
     @property
     def standard_error(self) -> float:
-        return math.sqrt(self.exact_match * (1 - self.exact_match) / len(self.matches))
+        """With every row alike, one is assumed to differ: the formula would claim certainty."""
+        count = len(self.matches)
+        share = self.exact_match if 0 < self.exact_match < 1 else 1 / (count + 1)
+        return math.sqrt(share * (1 - share) / count)
 
 
 @torch.no_grad()

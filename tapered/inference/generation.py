@@ -10,8 +10,10 @@ import torch
 from transformers import TextStreamer
 
 from ..aliases import Name, Tokenizer
+from ..checkpoint.card import task_rows
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.source import Source
+from ..data.tokens import check_vocabulary
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, check_positive
 
@@ -50,17 +52,19 @@ def generate(
     device: str | None = None,
     dtype: str | None = None,
     on_text: Callable[[str], None] | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Generation:
     """Continue `prompt`, or answer it if the tokenizer has a chat template and `raw` is off.
 
     Args:
-        name: A Hub name or a folder.
+        name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
         depth: The layers to run. With `draft_depth`, that exit drafts and full depth verifies.
         max_new_tokens: The most to write, at `temperature` (0 is greedy) and from `seed`.
         device: The default is a GPU if there is one, where `dtype` is by default the checkpoint's.
         on_text: Gets each piece of text as it is ready.
     """
-    source = Source(name)
+    source = Source(name, None, revision, subfolder)
     config, tokenizer = source.config, source.tokenizer
     depth = chosen_depth(config, depth)
     settings: dict[str, Any] = {"exit_depth": depth}
@@ -75,6 +79,9 @@ def generate(
     elif temperature is not None:
         settings |= {"do_sample": True, "temperature": check_positive("temperature, unless it is 0,", temperature)}
     ids = _prompt_ids(tokenizer, prompt, raw)
+    check_vocabulary(ids, config.vocab_size)
+    if tokenizer.chat_template and not raw and (task := task_rows(source.recorded_steps())) and not task["is_chat"]:
+        warnings.warn("This model learned its task without the chat template. To match, give --raw.", stacklevel=2)
     room = config.max_position_embeddings - len(ids)
     if room < 1:
         raise TaperedError(f"The prompt has {len(ids)} tokens, which fills the model's positions. Shorten it.")
@@ -96,6 +103,8 @@ def generate(
 
 
 def _prompt_ids(tokenizer: Tokenizer, prompt: str, raw: bool) -> list[int]:
+    if prompt != prompt.encode(errors="ignore").decode():
+        raise TaperedError("The prompt is not UTF-8 text. Check your terminal's encoding.")
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]

@@ -12,14 +12,22 @@ class TrainingReport:
     seconds: float  # of this process, which for a resumed run is a part
     training_loss: float  # the last one logged
     is_telescopic: bool
-    eval_loss: float | None
+    eval_loss: float | None  # of the weights as saved
 
-    def __str__(self) -> str:
+    def figures(self) -> dict[str, float]:
+        held_out = {} if self.eval_loss is None else {"held_out_loss": self.eval_loss}
+        return {"steps": self.steps, "tokens": self.tokens, "training_loss": self.training_loss} | held_out
+
+    def table(self) -> str:
         kind = ", the sum of the full depth's and a drawn exit's" if self.is_telescopic else ""
         lines = [
-            f"Trained:       {self.steps:,} steps, {self.tokens:,} tokens, {self.seconds:.0f} s",
-            f"Training loss: {self.training_loss:.4f} at the end{kind}",
+            f"Trained:       {self.steps:,} steps, {self.tokens:,} tokens",
+            f"Training loss: {self.training_loss:.4f} over the last steps{kind}",
         ]
-        if self.eval_loss is None:
-            return "\n".join([*lines, "No held-out text was scored. Compare before and after with `tapered eval`."])
-        return "\n".join([*lines, f"Held-out loss: {self.eval_loss:.4f}, perplexity {perplexity(self.eval_loss):.2f}"])
+        if self.eval_loss is not None:
+            lines.append(f"Held-out loss: {self.eval_loss:.4f}, perplexity {perplexity(self.eval_loss):.2f}")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        advice = ["No held-out text was scored. Compare before and after with `tapered eval`."]
+        return "\n".join([self.table(), f"Time:          {self.seconds:.0f} s", *advice * (self.eval_loss is None)])

@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import re
+import shutil
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,8 @@ from typing import Any
 import torch
 
 from ..aliases import Name
-from ..checkpoint.output import check_output, remove, staged, work_folder
+from ..checkpoint.output import JOB, KEEP, check_output, remove, staged, work_folder
+from ..checkpoint.repository import read_json
 from ..errors import TaperedError
 
 # On several CPU processes, transformers 5.17 loads the optimiser to "cpu:0", a name that torch.load does not know.
@@ -33,34 +37,57 @@ class RunFolder:
     def __init__(self, out: Name, inputs: Iterable[Name], resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise TaperedError("--resume keeps the earlier run, and --overwrite discards it. Give one of them.")
-        is_run = Path(out, ".job.json").is_file()
+        is_run = Path(out, JOB).is_file()
         if is_run and not (resume or overwrite):
             raise TaperedError(
                 f"The output {out} already holds a run. Pass --resume or --overwrite, or choose another."
             )
-        self.path = check_output(out, inputs, overwrite or is_run)
-        self.staging, self._job_file = work_folder(self.path), self.path / ".job.json"
-        self.checkpoint = last_whole_checkpoint(self.path) if resume else None
-        self._earlier = json.loads(self._job_file.read_text()) if is_run and resume else None
-        self._overwrite = self._earlier["overwrite"] if self._earlier else overwrite
+        self.path, self._may_replace = check_output(out, inputs, overwrite or is_run), overwrite or is_run
+        self.staging, self._job_file, self._resume = work_folder(self.path), self.path / JOB, resume
+        self.trained = self.staging / KEEP / "trained"  # the weights after the last step, until the result is in place
+        self.checkpoint = last_whole_checkpoint(self.path) if resume and is_run else None
+        self._earlier = read_json(self._job_file) if is_run and resume else None
+        self.is_trained = self._earlier is not None and self.trained.exists()
 
-    def check_same_job(self, job: dict[str, Any]) -> None:
-        if changed := [name for name, value in job.items() if (self._earlier or job).get(name) != value]:
+    def check_same_job(self, job: dict[str, Any]) -> list[str]:
+        """Refuses a job that the checkpoint does not belong to. Returns what else has changed, having said so."""
+        job, earlier = json.loads(json.dumps(job)), self._earlier or {}
+        if changed := [name for name in job if name != "options" and earlier.get(name, job[name]) != job[name]]:
             raise TaperedError(
                 f"The run in {self.path} differs in its {' and '.join(changed)}. "
                 "Resume with the same command, or start again with --overwrite."
             )
+        now = job.get("options", {})
+        before = earlier.get("options", now)
+        changed = sorted(name for name in now.keys() & before.keys() if now[name] != before[name])
+        self.is_trained &= not changed
+        if self._resume and self.checkpoint is None and not self.is_trained:
+            warnings.warn(
+                f"{self.path} has no checkpoint to resume, so the run starts from the beginning.", stacklevel=1
+            )
+            return []
+        notes = [f"The run began with {name} {before[name]}, and was resumed with {now[name]}." for name in changed]
+        for note in notes:
+            warnings.warn(note, stacklevel=1)
+        return notes
 
     def begin(self, job: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        if self.is_trained:
+            return
+        remove(self.trained)
         if self.checkpoint is None:
-            for stale in self.path.glob("checkpoint-*"):
-                remove(stale)
-            self._job_file.write_text(json.dumps(job | {"overwrite": self._overwrite}))
+            for stale in self.path.glob("checkpoint-*/"):
+                if re.fullmatch(r"checkpoint-\d+", stale.name):
+                    remove(stale)
+            (self.staging / JOB).write_text(json.dumps(job))
+            shutil.move(self.staging / JOB, self._job_file)
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """The usual output, but Trainer's files stay, and so does all else unless the run began with --overwrite."""
-        with staged(self.path, True, ("checkpoint-*", "runs") if self._overwrite else ("*",)) as result:
+        """The usual output, in a folder that Trainer's checkpoints fill meanwhile."""
+        with staged(self.path, True) as result:
+            if not self._may_replace:  # a second look, now that no other run can begin
+                check_output(self.path, [], overwrite=False)
             yield result
-        self._job_file.write_text(json.dumps(json.loads(self._job_file.read_text()) | {"overwrite": False}))
+            shutil.copyfile(self._job_file, result / JOB)

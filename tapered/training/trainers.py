@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 from torch.utils.data import Sampler
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..aliases import Model, Tokenizer
 from ..checkpoint.loading import quiet
+from ..checkpoint.saving import any_generation_config
 from ..data.examples import Examples, SimilarLengths
 from ..modeling.telescopic_tapered import draw_depth
 
@@ -32,7 +33,8 @@ class TaperedTrainer(Trainer):
             super().log(*args, **kwargs)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
-        with quiet():  # a bar inside the run's own, and PEFT's remark on reading a stock base's config
+        writes_settings = isinstance(self.model, PreTrainedModel) and self.model.can_generate()
+        with quiet(), any_generation_config(self.model) if writes_settings else contextlib.nullcontext():
             super()._save(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,31 +1,21 @@
 import json
-import os
 import re
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 
 import commands
 import pytest
 import tiny
-from hub import Hub
 from huggingface_hub import ModelCard
 
+import tapered
 from tapered.checkpoint.card import Origin, write_card
-
-
-@pytest.fixture
-def hub():
-    with Hub() as server:
-        yield server
-        server.shutdown()
 
 
 def test_convert_push_then_load_train_and_save_without_the_package(hub, source, text_file, tmp_path):
     commands.succeed("convert", source, tmp_path / "out", "--dwa", "4x5", "--data", text_file)
-    commands.process(
-        [*commands.LAUNCHER, "push", tmp_path / "out", "user/model", "--private"], **hub.environment(tmp_path / "a")
-    )
+    commands.succeed("push", tmp_path / "out", "user/model", "--private")
     assert hub.commits == {"user/model": 1} and hub.private["user/model"]
 
     user = [sys.executable, Path(__file__).with_name("downstream_user.py"), "user/model", text_file, tmp_path / "work"]
@@ -37,19 +27,15 @@ def test_convert_push_then_load_train_and_save_without_the_package(hub, source, 
     shown = commands.process(
         [sys.executable, "-c", commands.WITHOUT_PACKAGE + example], **hub.environment(tmp_path / "b")
     )
-    assert "The capital of France is" in shown
+    assert "<user> What is the capital of France?\n<assistant>" in shown
 
 
 def test_both_other_ways_to_push_give_repositories_that_load(hub, source, tmp_path):
     hub.repos["user/a"], hub.commits["user/a"], hub.private["user/a"] = {"pytorch_model.bin": b"stale"}, 0, False
-    push = f"""
-import tapered, tapered.cli, sys
-sys.argv = ["tapered", "convert", {str(source)!r}, {str(tmp_path / "out")!r}, "--schedule", "uniform", "--budget", "2",
-            "--push-to-hub", "user/a"]
-assert tapered.cli.main() == 0
-tapered.convert({str(source)!r}, "uniform", budget=2).push_to_hub("user/b")
-assert tapered.convert("user/a", "uniform", budget=2).config.widths == [256] * 6"""
-    commands.process([sys.executable, "-c", push], **hub.environment(tmp_path / "a"))
+    options = ["--schedule", "uniform", "--budget", 2, "--push-to-hub", "user/a"]
+    assert commands.succeed("convert", source, tmp_path / "out", *options).endswith("/user/a\n")
+    tapered.convert(source, "uniform", budget=2).save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="user/b")
+    assert tapered.convert("user/a", "uniform", budget=2).config.widths == [256] * 6
     assert hub.commits["user/a"] == 1 and "pytorch_model.bin" not in hub.repos["user/a"]
     load = """
 from transformers import AutoModel
@@ -63,18 +49,8 @@ for repo in ("user/a", "user/b"):
 
 def test_a_failed_upload_keeps_the_result(hub, source, tmp_path):
     hub.refuses_commits = True
-    command = [
-        *commands.LAUNCHER,
-        "convert",
-        source,
-        tmp_path / "out",
-        "--schedule",
-        "uniform",
-        "--push-to-hub",
-        "user/a",
-    ]
-    done = subprocess.run(command, env=os.environ | hub.environment(tmp_path / "a"), capture_output=True, text=True)
-    assert done.returncode == 1 and "Traceback" not in done.stderr and "tapered push" in done.stderr
+    done = commands.attempt("convert", source, tmp_path / "out", "--schedule", "uniform", "--push-to-hub", "user/a")
+    assert done.status == 1 and "Storage quota reached" in done.err and "tapered push" in done.err
     assert (tmp_path / "out" / "model.safetensors").is_file()
 
 
@@ -89,4 +65,49 @@ def test_the_card_names_the_base_and_keeps_text_as_text(tmp_path):
     write_card(tmp_path, 'a"b\\c', tiny.tapered_model().config, origin, "x ```\n# <script>", "figures")
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.base_model, card.data.license, card.data.library_name) == ("user/base", "mit", "transformers")
-    assert "````text\nx ```\n# <script>\n````" in card.text and r'name = "a\"b\\c"' in card.text
+    assert "````bash\nx ```\n# <script>\n````" in card.text and r'name = "a\"b\\c"' in card.text
+
+
+def test_the_repository_matches_the_checkpoints_files_and_keeps_its_others(hub, source, tmp_path):
+    commands.succeed("convert", source, out := tmp_path / "out", "--schedule", "keep")
+    checkpoint = {file.name for file in out.iterdir()}
+    for name in (
+        "training_args.bin",
+        "notes.md",
+        "secret.py",
+        "checkpoint-5/optimizer.pt",
+        "adapter/adapter_config.json",
+    ):
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text("{}")
+    assert "notes.md, secret.py, training_args.bin" in commands.attempt("push", out, "user/a").err
+    assert set(hub.repos["user/a"]) == checkpoint | {"adapter/adapter_config.json"}
+
+    hub.repos["user/a"] |= {"demo.png": b"", ".gitattributes": b"", "adapter_config.json": b"{}"}
+    shutil.rmtree(out / "adapter")
+    (out / "chat_template.jinja").unlink()
+    commands.succeed("push", out, "user/a")
+    assert set(hub.repos["user/a"]) == checkpoint - {"chat_template.jinja"} | {"demo.png", ".gitattributes"}
+
+
+def test_private_refuses_a_public_repository_even_if_it_is_empty(hub, source, tmp_path):
+    hub.repos["user/a"], hub.commits["user/a"], hub.private["user/a"] = {}, 0, False
+    assert "is public" in commands.refuse(tmp_path, "push", source, "user/a", "--private")
+    assert "is public" in commands.refuse(
+        tmp_path, "convert", source, tmp_path / "o", "--push-to-hub", "user/a", "--private"
+    )
+    assert hub.repos["user/a"] == {}
+
+
+@pytest.mark.parametrize(
+    ("auth", "failures", "cause"),
+    [
+        ({"role": "read"}, {}, "can only read"),
+        ({"role": "fineGrained", "fineGrained": {"scoped": [{"permissions": ["repo.content.read"]}]}}, {}, "only read"),
+        ({}, {"/repos/create": 403}, "The reason that the Hub gives"),
+        ({}, {"/preupload/": 403}, "The reason that the Hub gives"),
+    ],
+)
+def test_a_refusal_by_the_hub_comes_before_the_work(hub, source, tmp_path, auth, failures, cause):
+    hub.auth, hub.failures = {"accessToken": auth}, failures
+    assert cause in commands.refuse(tmp_path, "convert", source, tmp_path / "out", "--push-to-hub", "user/a")

@@ -34,6 +34,9 @@ from safetensors.torch import load_file, save_file
         ("--dtype int8", "bfloat16"),
         ("--data missing.txt", "no file"),
         ("--text-column body", "--data"),
+        ("--widths 64,64,64,64,64,64 --schedule nonsense", "no schedule"),
+        ("--seed -1", "seed is -1"),
+        ("--heal_tokens 5", "did you mean --heal-tokens"),
         ("--colour", "unrecognized"),
     ],
 )

@@ -131,13 +131,15 @@ def test_a_model_writes_its_own_text(family):
     assert report.own_text and set(report.losses) == {"source", "converted"}
 
 
-def test_a_tapered_source_keeps_its_trained_dwa_and_lens(text_file):
+def test_a_tapered_source_keeps_its_trained_dwa_and_has_its_lens_refitted(text_file):
     source = tiny.tapered_model(exit_lens=True)
     model = tapered.convert(
         source, widths=[96, 80, 64, 48, 48, 16], data=text_file, tokenizer=tiny.tokenizer(), **SMALL
     )
-    for name in ("dwa", "lens"):
-        assert torch.equal(getattr(model.model, name).offsets, getattr(source.model, name).offsets)
+    assert torch.equal(model.model.dwa.offsets, source.model.dwa.offsets)
+    refitted = tapered.convert(model, "keep", exit_lens=True, data=text_file, tokenizer=tiny.tokenizer(), **SMALL)
+    assert_close(model.model.lens.offsets, refitted.model.lens.offsets)
+    assert torch.equal(tapered.convert(source, "keep").model.lens.offsets, source.model.lens.offsets)
     assert divergence(model, source, held_out_ids()) < 0.02
     with pytest.raises(tapered.TaperedError, match="trained DWA"):
         tapered.convert(source, widths=tiny.WIDTHS, dwa="3x3")
@@ -183,7 +185,11 @@ def test_the_command_keeps_what_the_source_had(source, text_file, tmp_path):
     assert AutoTokenizer.from_pretrained(out).chat_template == tiny.CHAT_TEMPLATE
     assert (out / "LICENSE").read_text() == (source / "LICENSE").read_text()
     card = ModelCard.load(out / "README.md")
-    assert card.data.license == "mit" and "--widths 1,1,1,1,1,1" in card.text and printed.strip() in card.text
+    assert (
+        card.data.license == "mit"
+        and "--widths 1,1,1,1,1,1" in card.text
+        and printed.partition("\nTime")[0] in card.text
+    )
     assert "got worse" in printed and "--heal-tokens" in printed
     assert sorted(path.name for path in tmp_path.iterdir()) == ["half", "new"]
 

@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import shutil
@@ -31,7 +32,10 @@ def test_telescopic_fine_tuning_improves_the_early_exits(source, text_file, tmp_
     (tmp_path / "held.txt").write_text(tiny.story(20, seed=5))
     printed = commands.succeed("train", source, tmp_path / "out", *options, "--eval-data", tmp_path / "held.txt")
     assert scores(tmp_path / "out" / "checkpoint-30", text_file) == scores(tmp_path / "out", text_file)
-    assert "30 steps, 3,840 tokens" in printed and printed.strip() in (tmp_path / "out" / "README.md").read_text()
+    assert (
+        "30 steps, 3,840 tokens" in printed
+        and printed.partition("\nTime")[0] in (tmp_path / "out" / "README.md").read_text()
+    )
     before, after = (scores(folder, text_file, "--depth", "all")["aulb"] for folder in (source, tmp_path / "out"))
     assert after < before
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -94,7 +98,7 @@ def test_resuming_refuses_another_job_even_with_no_checkpoint(source, text_file,
 def test_the_card_holds_neither_tokens_nor_rows(source, tmp_path):
     tapered.train(source, tmp_path / "out", [[{"text": "private words " * 30}]], max_steps=1, hub_token="hf_secret")
     card = (tmp_path / "out" / "README.md").read_text()
-    assert "max_steps=1" in card and "hf_secret" not in card and "private" not in card
+    assert "--max-steps 1" in card and "hf_secret" not in card and "private" not in card
 
 
 def test_a_sampler_silences_the_warning_only_once_it_has_trained(source, ids):
@@ -117,7 +121,69 @@ def test_a_sampler_silences_the_warning_only_once_it_has_trained(source, ids):
         ("--per_device_train_batch_size 0", "at least 1"),
         ("--output_dir x", "OUT"),
         ("--eval_strategy steps", "--eval-data"),
+        ("--save_strategy best", "--eval-data"),
+        ("--report_to wandb", "wandb"),
+        ("--optim apollo_adamw", "apollo"),
+        ("--seed -1", "seed is -1"),
+        ("--answers_only", "did you mean --answers-only"),
     ],
 )
 def test_bad_training_options(source, text_file, tmp_path, options, cause):
     assert cause in commands.refuse(tmp_path, "train", source, tmp_path / "out", "--data", text_file, *options.split())
+
+
+def test_resuming_says_when_it_starts_afresh_or_goes_on_with_other_options(source, text_file, tmp_path):
+    arguments = ["train", source, tmp_path / "out", "--data", text_file, *SHORT, "--resume", "--max_steps"]
+    with pytest.warns(UserWarning, match="no checkpoint to resume"):
+        commands.succeed(*arguments, 2)
+    with pytest.warns(UserWarning) as caught:
+        commands.succeed(*arguments, 3, "--max_grad_norm", 0.5, "--logging_steps", 1)
+    said = [str(warning.message) for warning in caught if "resumed" in str(warning.message)]
+    assert said == [
+        "The run began with max_grad_norm 1.0, and was resumed with 0.5.",
+        "The run began with max_steps 2, and was resumed with 3.",
+    ]
+
+
+def test_a_full_disk_after_the_last_step_loses_no_training(source, text_file, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    arguments = ["train", source, tmp_path / "out", "--data", text_file, *SHORT, "--save_strategy", "no"]
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            shutil,
+            "copyfile",
+            lambda old, new, real=shutil.copyfile: (fail if "LICENSE" in str(old) else real)(old, new),
+        )
+        assert "disk is full" in commands.attempt(*arguments).err
+    monkeypatch.setattr(TaperedTrainer, "training_step", fail)
+    assert "10 steps" in commands.succeed(*arguments, "--resume")
+    assert [entry.name for entry in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize(("sampler", "kept"), [("none", None), ("2,4", [2, 4]), ("uniform", [1, 2, 3, 4, 5])])
+def test_a_lens_is_trained_or_dropped(text_file, tmp_path, recwarn, sampler, kept):
+    tiny.tapered_model(dwa="none", exit_lens=True).save_pretrained(tmp_path / "in")
+    tiny.tokenizer().save_pretrained(tmp_path / "in")
+    commands.succeed(
+        "train", tmp_path / "in", tmp_path / "out", "--data", text_file, *SHORT, "--depth-sampler", sampler
+    )
+    lens = weights(tmp_path / "out").get("model.lens.offsets")
+    assert (None if lens is None else [depth for depth in range(1, 6) if lens[depth - 1].any()]) == kept
+    assert any("lens is dropped" in str(warning.message) for warning in recwarn) == (sampler != "uniform")
+
+
+def test_label_smoothing_still_trains_the_exits(source, text_file, tmp_path, recwarn):
+    options = ["--data", text_file, *SHORT, "--depth-sampler", "1", "--label_smoothing_factor", 0.1, "--dwa", "none"]
+    commands.succeed("train", source, tmp_path / "out", *options)
+    before, after = (scores(folder, text_file, "--depth", 1)["loss"] for folder in (source, tmp_path / "out"))
+    assert after < before and not [warning for warning in recwarn if "term is dropped" in str(warning.message)]
+
+
+def test_a_new_tokenizer_stops_at_max_tokens(tmp_path):
+    (tmp_path / "text.txt").write_text(tiny.story(60) + "zzzz qqqq\n" * 5000)
+    tiny.stock_config().save_pretrained(tmp_path / "shape")
+    options = ["--data", tmp_path / "text.txt", "--max-tokens", 600, *SHORT, "--max_steps", 1, "--from-scratch"]
+    commands.succeed("train", tmp_path / "shape", tmp_path / "out", *options)
+    assert not [token for token in AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() if "zz" in token]

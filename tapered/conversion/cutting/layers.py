@@ -1,22 +1,23 @@
 """Removing whole layers, for a size that narrower MLPs alone cannot give."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from ...aliases import Model
 from ...checkpoint.loading import load_weights
 from ...configuration.sizes import with_layers
-from ..streaming import streamed
+from ...inference.streaming import streamed
+from ...progress import progress
 
 
 @torch.no_grad()
-def removal_order(model: Model, batches: Iterable[torch.Tensor], device: torch.device) -> list[int]:
+def removal_order(model: Model, batches: Sequence[torch.Tensor], device: torch.device) -> list[int]:
     """The inner layers' indices, from the one that turns the residual stream least, as in ShortGPT."""
     body, layers = model.base_model, model.config.num_hidden_layers
     likeness = torch.zeros(layers)
     with streamed(model, device):
-        for ids in batches:
+        for ids in progress("Ranking layers", batches, unit="batch", delay=2):
             depth_pass = body.new_pass(layers, keep=range(layers + 1))
             body(ids.to(device), depth_pass=depth_pass, use_cache=False)
             for index in range(layers):

@@ -2,6 +2,7 @@
 
 import torch
 
+from ...devices import off_mps
 from ...errors import TaperedError
 
 _FLOOR = 0.01  # times the median neuron's energy: a neuron silent on this text may still matter on another
@@ -9,6 +10,7 @@ _PRIOR_TOKENS_PER_NEURON = 0.5
 _ROUNDS = 24  # the candidates are re-ranked this many times on the way to removing half the neurons
 
 
+@off_mps
 def damp(gram: torch.Tensor, tokens: int) -> torch.Tensor:
     """Add to the diagonal in place, and return the inverse.
 
@@ -27,6 +29,7 @@ def damp(gram: torch.Tensor, tokens: int) -> torch.Tensor:
         step *= 4
 
 
+@off_mps
 def removal_order(
     inverse: torch.Tensor, outgoing: torch.Tensor, width: int, count: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,6 +70,7 @@ def _greedy(inverse: torch.Tensor, outgoing: torch.Tensor, count: int) -> tuple[
     return torch.stack(chosen), torch.stack(costs)
 
 
+@off_mps
 def refit(gram: torch.Tensor, outgoing: torch.Tensor, gone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The columns that remain, and outgoing weights with which they best stand in for those that are `gone`."""
     remains = torch.ones(len(gram), dtype=torch.bool, device=gram.device).index_fill(0, gone, False)

@@ -100,7 +100,7 @@ class GradualShrinking:
         count, leaving = self.source.config.num_hidden_layers, []
         if surplus := count - self.target.num_hidden_layers:
             rows = self.task.calibration_rows(0)
-            unpadded = (rows[index]["input_ids"][None] for index in range(min(64, len(rows))))
+            unpadded = [rows[index]["input_ids"][None] for index in range(min(64, len(rows)))]
             leaving = removal_order(self.source, unpadded, self.compute.device)[:surplus]
         return {"present": list(range(count)), "leaving": leaving}
 

@@ -15,8 +15,8 @@ from torch import distributed, nn
 from transformers import TrainingArguments
 
 from ...aliases import Model
-from ...checkpoint.loading import quiet
 from ...checkpoint.output import remove
+from ...checkpoint.saving import save_weights
 from ...devices import Compute, pick_device
 from ...training.arguments import check_trainer_device, training_arguments
 from ...training.resuming import last_whole_checkpoint
@@ -117,8 +117,7 @@ def typical_weight(model: Model) -> float:
 def save_cut(model: Model, layers: object, folder: Path) -> None:
     """A cut model, with a record of which source layers it has. `folder` appears only when it is whole."""
     remove(saving := folder.with_name("saving"))
-    with quiet():
-        model.save_pretrained(saving)
+    save_weights(model, saving)
     (saving / "layers.json").write_text(json.dumps(layers))
     saving.rename(folder)
 

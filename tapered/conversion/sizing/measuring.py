@@ -61,7 +61,8 @@ def cost_curves(model: Model, windows: torch.Tensor, compute: Compute) -> list[t
         for other in (stream, probe, *trials):
             other.advance(layer)
         trials.append(trial)
-    divergences = [head.divergence(trial.normed(final_norm), predictions) for trial in trials]
+    scored = progress("Scoring the trial cuts", trials, unit="cut", delay=2)
+    divergences = [head.divergence(trial.normed(final_norm), predictions) for trial in scored]
     return [curve * max(divergence, 1e-12) for curve, divergence in zip(curves, divergences, strict=True)]
 
 

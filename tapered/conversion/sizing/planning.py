@@ -88,9 +88,16 @@ class Plan:
         return "\n".join(lines)
 
 
-def plan(name: Name, schedule: str = Shape.schedule, **shape: Unpack[ShapeOptions]) -> Plan:
+def plan(
+    name: Name,
+    schedule: str = Shape.schedule,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    **shape: Unpack[ShapeOptions],
+) -> Plan:
     """The widths, sizes and rough time that `taper`'s `schedule` and `shape` give for a folder or Hub `name`."""
-    source, options = Source(name).config, Options(schedule=schedule, **shape)
+    source, options = Source(name, None, revision, subfolder).config, Options(schedule=schedule, **shape)
     is_sketch = options.is_measured and options.size is not None
     result = Plan.between(source, options.target(source) if is_sketch else taper(source, schedule, **shape))
     sizes, before, after = Sizes(source), result.parameters_before, result.parameters_after

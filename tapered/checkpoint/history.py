@@ -1,0 +1,144 @@
+"""How a checkpoint came to be, as data: each step from its first source. It is published, so it holds no paths."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from .. import __version__
+from ..data import Data, DataLike, Reading
+from ..errors import TaperedError
+from .contents import HISTORY, WEIGHTS, file_names, matching
+from .repository import HUB_NAME, Repository, read_json
+
+_VERSION = 1
+_UNRECORDED = ("hub_token", "overwrite", "resume", "push_to_hub", "private", "command")
+_DATA_FLAGS = {
+    "data": {"names": "--data", "text_columns": "--text-column", "config": "--data-config", "split": "--data-split"}
+    | {"max_tokens": "--max-tokens"},
+    "eval_data": {"names": "--eval-data", "text_columns": "--eval-text-column", "config": "--eval-config"}
+    | {"split": "--eval-split"},
+}
+
+
+@dataclass
+class Step:
+    """`figures` and `results` hold only what was measured on the weights as this step saved them."""
+
+    command: str  # "convert", "train" or "export". Or "unknown", for a change that was made by other means
+    source: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    data: list[dict[str, Any]] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+    results: str = ""
+    notes: list[str] = field(default_factory=list)
+    changes_outputs: bool = True
+    typed: str | None = None  # the caller's own words for the command
+    weights: str | None = None
+    version: str | None = __version__
+
+    @classmethod
+    def of(cls, command: str, source: Repository, options: dict[str, Any], typed: str | None = None) -> "Step":
+        kept = {name: value for name, value in options.items() if name not in (*_UNRECORDED, *_DATA_FLAGS)}
+        public = {name: public_value(name, value) for name, value in kept.items() if value is not None}
+        return cls(command, describe_source(source), public, typed=typed)
+
+    def add_data(self, role: str, data: DataLike | None, reading: Reading | None) -> None:
+        if data is None:
+            return
+        data = Data.of(data)
+        names = [public_name(source) if _is_name(source) else "rows in memory" for source in data.sources[:20]]
+        is_on_hub = any(_is_name(source) and not os.path.exists(source) for source in data.sources)
+        how: dict[str, Any] = {"text_columns": list(data.text_columns), "max_tokens": data.max_tokens}
+        how |= {"config": data.config, "split": data.split} if is_on_hub else {}
+        entry = {"role": role, "names": names} | {name: value for name, value in how.items() if value}
+        self.data.append(entry | (reading.facts() if reading else {}))
+
+    def command_line(self) -> str:
+        words = ["tapered", self.command, self.source.get("name", "MODEL"), "OUT"]
+        for name in ("revision", "subfolder"):
+            words += [f"--{name}", self.source[name]] if name in self.source else []
+        for entry in self.data:
+            for name, flag in _DATA_FLAGS[entry["role"]].items():
+                values = entry.get(name, [])
+                words += [
+                    word for value in (values if isinstance(values, list) else [values]) for word in (flag, value)
+                ]
+        for name, value in self.options.items():
+            flag = f"--{name.replace('_', '-')}"  # Trainer's options take either spelling
+            shown = ",".join(map(str, value)) if isinstance(value, list) else value
+            words += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else shown]
+        return self.typed or shlex.join(map(str, words))
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def public_name(name: Any) -> str:
+    """A Hub name whole, and of a path only the last part."""
+    is_hub_name = isinstance(name, str) and re.fullmatch(HUB_NAME, name) and not os.path.exists(name)
+    return name if is_hub_name else os.path.basename(os.path.abspath(name))
+
+
+def public_value(name: str, value: Any) -> Any:
+    """Names and numbers only. Data given as rows must not be published."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and re.search(r"[/\\]", value)):
+        return public_name(Path(value) if name.endswith("_dir") else value)
+    if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike | int | float) for item in value):
+        return [public_value(name, item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): public_value(str(key), item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str(getattr(value, "value", value))
+    return value if isinstance(value, int | float | None) else f"<{type(value).__name__}>"
+
+
+def describe_source(source: Repository) -> dict[str, Any]:
+    known = {"name": public_name(source.name), "is_on_hub": not source.is_local, "revision": source.revision}
+    known["subfolder"] = str(source.subfolder) if source.subfolder.parts else None
+    return {name: value for name, value in known.items() if value is not None}
+
+
+def weights_digest(folder: Path) -> str:
+    """From the start of each tensor, so it is quick, and is the same however the files are split."""
+    starts = []
+    for name in matching(WEIGHTS, file_names(folder)):
+        if name.endswith(".safetensors"):
+            with safe_open(folder / name, "pt") as file:
+                for tensor in map(file.get_slice, file.keys()):
+                    start = (tensor[:1] if tensor.get_shape() else tensor[...]).flatten()[:64]
+                    starts.append(str(tensor.get_shape()).encode() + start.float().numpy().tobytes())
+    return hashlib.sha256(b"".join(sorted(starts))).hexdigest()[:16]
+
+
+def read_history(path: Path) -> list[Step]:
+    document, known = read_json(path), {entry.name for entry in fields(Step)}
+    try:
+        if document["version"] > _VERSION:
+            raise TaperedError(f"{path} was written by a later release. Upgrade tapered-lm.")
+        return [Step(**{name: step[name] for name in known & step.keys()}) for step in document["steps"]]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise TaperedError(f"{path} is not a history of steps. Restore it, or remove it to go on without.") from error
+
+
+def history_from_card(card: str) -> list[Step]:
+    """Earlier releases kept only the last step, and only in the card. Its command held paths, and is left out."""
+    made = re.search(r"^## How it was made\n\n`{3,}text\ntapered[ .](convert|train|export)", card, re.MULTILINE)
+    results = re.search(r"^## Results\n\n(`{3,})text\n(.*?)\n\1$", card, re.MULTILINE | re.DOTALL)
+    if not made or not results:
+        return []
+    figures = [line for line in results[2].splitlines() if re.match(r"[A-Z][\w -]{1,14}: | {12}|Every MLP", line)]
+    note = "This step is known only from its model card. Its options, and any steps before it, were not recorded."
+    return [Step(made[1], results="\n".join(figures), notes=[note], version=None)]
+
+
+def write_history(folder: Path, steps: list[Step]) -> None:
+    document = {"version": _VERSION, "steps": [asdict(step) for step in steps]}
+    (folder / HISTORY).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")

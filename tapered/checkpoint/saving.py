@@ -1,0 +1,165 @@
+"""Writes a checkpoint: the weights, all that is copied from the source, and the history. Then reads it back."""
+
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from ..aliases import Name, Tokenizer
+from ..errors import TaperedError
+from ..progress import progress, waiting
+from .card import draw_card
+from .contents import CARD, GENERATION, TOKENIZER, TOKENIZER_CONFIG
+from .history import Step, weights_digest, write_history
+from .loading import load_tokenizer, quiet
+from .origin import Origin
+from .output import SHARD_SIZE
+from .repository import Repository, read_json
+from .source import Source
+
+
+@contextlib.contextmanager
+def any_generation_config(model: PreTrainedModel) -> Iterator[None]:
+    """Within this the model can be saved, even with settings that transformers loads and refuses to write."""
+    settings = model.generation_config
+    try:
+        settings.validate(strict=True)
+    except ValueError:
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+    try:
+        yield
+    finally:
+        model.generation_config = settings
+
+
+def save_weights(model: PreTrainedModel, folder: Path) -> None:
+    size = sum(parameter.nbytes for parameter in model.parameters())
+
+    def share_written() -> float:
+        return sum(file.stat().st_size for file in folder.glob("*")) / size
+
+    with quiet(), any_generation_config(model), waiting("Writing the weights", share_written):
+        model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
+
+
+class Writer:
+    """Making one fetches all that the result inherits, so that a fault there shows before the long work.
+
+    With no `source`, nothing is inherited. With no `tokenizer_files`, the tokenizer is new, and is saved.
+    """
+
+    def __init__(
+        self, source: Source | None, tokenizer: Tokenizer | None, tokenizer_files: Repository | None, name: Name
+    ) -> None:
+        self.source, self.tokenizer, self.name = source, tokenizer, str(name)
+        self.origin = Origin() if source is None else source.origin
+        self.copied = {} if tokenizer_files is None else tokenizer_files.fetch(TOKENIZER)
+        self.is_tokenizer_new = tokenizer_files is None
+        if source is not None:
+            self.copied |= source.files.fetch(re.escape(GENERATION))
+
+    def prepare(self, config: PreTrainedConfig) -> None:
+        """What `add_tokenizer` does to the config, for a run that saves it along the way."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.add_tokenizer(Path(folder), config)
+
+    def write(self, model: PreTrainedModel, folder: Path, step: Step) -> None:
+        folder.mkdir(exist_ok=True)
+        notes = self.add_tokenizer(folder, model.config)
+        save_weights(model, folder)
+        self.add_generation_config(folder, model.generation_config)
+        check_saved(model, folder)
+        step.figures["parameters_after"] = sum(parameter.numel() for parameter in model.parameters())
+        self.add_papers(folder, model.config, replace(step, notes=step.notes + notes))
+
+    def add_tokenizer(self, folder: Path, config: PreTrainedConfig) -> list[str]:
+        """transformers picks a tokenizer's class partly by the model's type, which has changed. Where that would give
+        another tokenizer, the class is named: in `config` if the tokenizer's files leave it open, or else in them."""
+        for name, file in self.copied.items():
+            if name != GENERATION:
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / name)
+        if self.tokenizer is None:
+            return []
+        if self.is_tokenizer_new:
+            self.tokenizer.save_pretrained(folder)
+        if self._loads_alike(folder, config):
+            return []
+        kind, settings = type(self.tokenizer).__name__, folder / TOKENIZER_CONFIG
+        given = settings.read_bytes() if settings.exists() and read_json(settings).get("tokenizer_class") else None
+        if given:
+            update_json(settings, {"tokenizer_class": kind})
+        else:
+            config.tokenizer_class = kind
+        if self._loads_alike(folder, config):
+            named = f"{TOKENIZER_CONFIG} now names {kind}, the class with which transformers loads the source."
+            return [named] if given else []
+        if given:
+            settings.write_bytes(given)
+        note = (
+            f"AutoTokenizer splits text otherwise for a {config.model_type} model than this one learned. Load {kind}."
+        )
+        warnings.warn(note, stacklevel=1)
+        return [note]
+
+    def _loads_alike(self, folder: Path, config: PreTrainedConfig) -> bool:
+        with contextlib.suppress(TaperedError), quiet():
+            return _behaviour(load_tokenizer(folder, config)) == _behaviour(self.tokenizer)
+        return False
+
+    def add_generation_config(self, folder: Path, settings: GenerationConfig) -> None:
+        """The source's file. Only the end tokens can have changed, where the answers of a task end with another."""
+        if GENERATION in self.copied:
+            shutil.copyfile(self.copied[GENERATION], folder / GENERATION)
+            if read_json(folder / GENERATION).get("eos_token_id") != settings.eos_token_id:
+                update_json(folder / GENERATION, {"eos_token_id": settings.eos_token_id})
+
+    def add_papers(self, folder: Path, config: PreTrainedConfig, step: Step, use: str | None = None) -> None:
+        earlier = [] if self.source is None else self.source.earlier_steps()
+        steps = [*earlier, replace(step, weights=weights_digest(folder))]
+        write_history(folder, steps)
+        is_chat = bool(self.tokenizer is not None and self.tokenizer.chat_template)
+        (folder / CARD).write_text(draw_card(self.name, config, self.origin, steps, is_chat, use), encoding="utf-8")
+        self.origin.copy_legal_files(folder)
+
+
+def update_json(path: Path, changes: dict[str, Any]) -> None:
+    path.write_text(json.dumps(read_json(path) | changes, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _behaviour(tokenizer: Tokenizer) -> tuple[Any, ...]:
+    sample = tokenizer(" Café 2024,\n\tnaïve  x=12345.").input_ids  # which also resets its padding and truncation
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return sample, rules, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.padding_side
+
+
+def check_saved(model: PreTrainedModel, folder: Path) -> None:
+    """Load `folder` as a user would, and compare. Its weights stay memory-mapped, so that takes no memory."""
+    with quiet():
+        saved, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, output_loading_info=True)
+    ours, theirs = model.state_dict(), saved.state_dict()
+    differing = [name for names in report.values() for name in names] + sorted(ours.keys() ^ theirs.keys())
+    fields, saved_fields = (json.loads(m.config.to_json_string(use_diff=False)) for m in (model, saved))
+    differing += [name for name in fields if name != "_name_or_path" and fields[name] != saved_fields.get(name)]
+    for name in progress("Checking the result", sorted(ours.keys() & theirs.keys()), unit="tensor", delay=2):
+        if not same_bits(ours[name], theirs[name]):
+            differing.append(name)
+    if differing:
+        raise TaperedError(
+            f"The result did not load back as it was written: {differing[0]} differs. Nothing was replaced. "
+            "Check the disk, and run the command again."
+        )
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    as_bytes = (tensor.detach().cpu().contiguous().flatten().view(torch.uint8) for tensor in (first, second))
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(*as_bytes)

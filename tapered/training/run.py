@@ -1,0 +1,197 @@
+"""One training run, from reading its data to writing its result."""
+
+import copy
+import json
+import math
+import re
+import shutil
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState, TrainingArguments, set_seed
+
+from ..aliases import Config, Model
+from ..checkpoint.history import Step, public_value
+from ..checkpoint.loading import fingerprint, load_model, own_weights, rebuild
+from ..checkpoint.output import remove
+from ..checkpoint.repository import read_json
+from ..checkpoint.saving import Writer
+from ..checkpoint.source import Source
+from ..data import DataLike, Examples, read_examples, tokenize, window_length
+from ..data.examples import IGNORED, pad
+from ..errors import TaperedError
+from ..inference.losses import exit_scores
+from ..inference.streaming import streamed
+from ..progress import progress
+from .lens import describe_stale, drop_stale, stale_exits
+from .lora import add_adapters, merge_adapters
+from .options import Options
+from .packing import PackedWindows
+from .report import TrainingReport
+from .resuming import RunFolder
+from .trainers import TaperedTrainer, TelescopicTrainerMixin
+
+Rows = PackedWindows | Examples
+_REPORT = "report.json"
+# Trainer's options that leave the weights as they are, or that the job's other entries cover.
+_HARMLESS = re.compile(
+    r"_.*|.*(eval|log|save|dataloader_(?!drop)|hub|ddp|tqdm|per_device|accumulation|checkpointing|trackio).*"
+    r"|report_to|run_name|project|output_dir|local_rank|distributed_state|use_cpu|use_cache"
+)
+
+
+class _TwoPassTrainer(TelescopicTrainerMixin, TaperedTrainer):
+    """With label smoothing Trainer computes the loss itself, and would leave the exits untrained."""
+
+
+class Run(TrainerCallback):
+    """Making one reads the data. As a callback, it makes each of Trainer's checkpoints usable alone."""
+
+    def __init__(
+        self,
+        source: Source,
+        config: Config,
+        settings: Options,
+        arguments: TrainingArguments,
+        folder: RunFolder,
+        writer: Writer,
+        step: Step,
+        data: DataLike,
+    ) -> None:
+        self.source, self.config, self.settings, self.arguments = source, config, settings, arguments
+        self.folder, self.writer, self.step = folder, writer, step
+        self.rows = self._read("data", data)
+        self.held_out = None if settings.eval_data is None else self._read("eval_data", settings.eval_data)
+        if self.held_out is not None and self.held_out.fingerprint() == self.rows.fingerprint():
+            raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
+        self.stale_exits = stale_exits(config)
+        if self.stale_exits and not settings.from_scratch:
+            step.notes.append(describe_stale(config, self.stale_exits))
+            refit = "Afterwards, fit it again with `tapered convert --schedule keep --exit-lens`."
+            warnings.warn(f"{step.notes[-1]} {refit}", stacklevel=1)
+        config.exit_lens &= len(self.stale_exits) < config.num_hidden_layers - 1
+
+    def _read(self, role: str, data: DataLike) -> Rows:
+        tokenizer, config, seq_len = self.writer.tokenizer, self.config, self.settings.seq_len
+        if self.settings.answers_only:
+            self.step.add_data(role, data, (rows := read_examples(data, tokenizer, config, seq_len)).reading)
+            return rows
+        length, tokens = window_length(seq_len, config), tokenize(data, tokenizer, config.vocab_size)
+        self.step.add_data(role, data, tokens.reading)
+        return PackedWindows.of(tokens, length)
+
+    def train(self) -> None:
+        """Leaves the weights and the report in the folder's `trained`, where they outlive a failure to write."""
+        arguments, folder = self.arguments, self.folder
+        set_seed(arguments.seed)
+        job = self._describe_job(model := self._starting_model())
+        self.step.notes += folder.check_same_job(job)
+        model = add_adapters(model, self.settings.lora_rank) if self.settings.lora else model
+        arguments.distributed_state.wait_for_everyone()  # every process has checked the folder before one writes to it
+        if arguments.should_save:
+            folder.begin(job)
+        if folder.is_trained:
+            return
+        kind = _TwoPassTrainer if arguments.label_smoothing_factor else TaperedTrainer
+        trainer = kind(model, arguments, pad, train_dataset=self.rows, eval_dataset=self.held_out, callbacks=[self])
+        metrics = trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint)).metrics
+        if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
+            raise TaperedError("Training diverged: the weights are not finite. Lower the learning rate.")
+        trainer.save_whole(saving := folder.staging / "saving")
+        if arguments.should_save:
+            (saving / _REPORT).write_text(json.dumps(asdict(self._report(trainer.state, metrics))))
+            remove(folder.trained)
+            folder.trained.parent.mkdir(exist_ok=True)
+            saving.rename(folder.trained)
+        trainer.accelerator.free_memory()
+
+    def _starting_model(self) -> Model:
+        if self.settings.from_scratch:
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        model = own_weights(rebuild(self.source.model, copy.deepcopy(self.config)))
+        drop_stale(model, self.stale_exits)
+        return model
+
+    def _describe_job(self, model: Model) -> dict[str, Any]:
+        """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
+        config, settings, arguments = model.config, self.settings, self.arguments
+        return {
+            "source": settings.from_scratch or fingerprint(model),
+            "optimiser": [
+                arguments.optim,
+                arguments.learning_rate,
+                arguments.lr_scheduler_type,
+                arguments.weight_decay,
+            ],
+            "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
+            "size": [model.num_parameters(), config.exit_depth],
+            "LoRA setting": settings.lora and settings.lora_rank,
+            "data": self.rows.fingerprint(),
+            "batch": [getattr(self.rows, "length", None), self._rows_per_step()],
+            "seed": [arguments.seed, arguments.data_seed],
+            "options": {
+                name: public_value(name, value)
+                for name, value in vars(arguments).items()
+                if not _HARMLESS.fullmatch(name)
+            },
+        }
+
+    def _rows_per_step(self) -> int:
+        return self.arguments.train_batch_size * self.arguments.gradient_accumulation_steps * self.arguments.world_size
+
+    def _report(self, state: TrainerState, metrics: dict[str, float]) -> TrainingReport:
+        rows, per_step = self.rows, self._rows_per_step()
+        epochs, steps = divmod(state.global_step, math.ceil(len(rows) / per_step))
+        logged = [entry["loss"] for entry in state.log_history if "loss" in entry] or [metrics["train_loss"]]
+        tokens = (epochs * len(rows) + steps * per_step) * rows.token_count // len(rows)
+        is_telescopic = self.config.depth_sampler is not None
+        return TrainingReport(state.global_step, tokens, metrics["train_runtime"], logged[-1], is_telescopic, None)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
+        if args.should_save:
+            folder, config = Path(args.output_dir, f"checkpoint-{state.global_step}"), copy.deepcopy(self.config)
+            note = f"These are the weights after step {state.global_step:,} of {state.max_steps:,}."
+            self.writer.add_tokenizer(folder, config)
+            self.writer.add_papers(folder, config, replace(self.step, notes=[*self.step.notes, note]))
+
+    def write(self, result: Path) -> TrainingReport:
+        report, model = TrainingReport(**read_json(self.folder.trained / _REPORT)), self._final_model(result)
+        if isinstance(self.rows, Examples):
+            self.rows.teach_ends(model.generation_config)
+        if self.held_out is not None:
+            report = replace(report, eval_loss=self._loss(model, self.held_out))
+        self.writer.write(model, result, replace(self.step, figures=report.figures(), results=report.table()))
+        return report
+
+    def _final_model(self, result: Path) -> Model:
+        """Read back from what Trainer saved, since under FSDP no process holds the whole model."""
+        trained, dtype = self.folder.trained, self.config.dtype or torch.float32
+        if self.settings.lora:
+            model = merge_adapters(self._starting_model(), trained)
+            (result / "adapter").mkdir(parents=True)
+            for file in trained.glob("adapter_*"):
+                shutil.copyfile(file, result / "adapter" / file.name)
+        else:
+            model = load_model(trained)
+        for parameter in model.parameters():  # not `to`, which would round RoPE's frequencies too
+            parameter.data = parameter.data.to(dtype)
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise TaperedError(f"The trained weights overflow {dtype}. Save the source in bfloat16, and train again.")
+        model.config.use_cache, model.config.dtype = self.config.use_cache, dtype  # Trainer turns the cache off
+        if not self.settings.from_scratch:
+            model.generation_config = copy.deepcopy(self.source.model.generation_config)
+        return model.eval()
+
+    @torch.no_grad()
+    def _loss(self, model: Model, rows: Rows) -> float:
+        depth, device, total, count = model.base_model.resolve_depth(None), self.arguments.device, 0.0, 0
+        groups = torch.arange(len(rows)).split(self.arguments.per_device_eval_batch_size)
+        with streamed(model, device):
+            for group in progress("Scoring the result", groups, unit="batch"):
+                ids, labels = (part.to(device) for part in pad([rows[index] for index in group.tolist()]).values())
+                total += exit_scores(model, ids, labels, [depth])[depth][0]
+                count += int((labels[:, 1:] != IGNORED).sum())
+        return total / count
