@@ -20,7 +20,7 @@ def novelty(model: PreTrainedModel, examples: Sequence[Example], batch_size: int
         mlp_outputs: list[torch.Tensor] = []
 
         def measure(index: int, state: torch.Tensor, output: torch.Tensor) -> None:
-            updates = torch.stack([output.float() - state.float(), mlp_outputs.pop().float()])
+            updates = torch.stack([output.float() - state.float(), mlp_outputs.pop().to(output.device).float()])
             cosines = nn.functional.cosine_similarity(updates, state.float()[None], dim=-1)
             totals[:, index] += cosines.cpu()[:, batch.is_real.cpu()].sum(1)
 

@@ -5,8 +5,10 @@ from functools import cached_property
 import torch
 
 from ..aliases import Model, Name, Tokenizer
+from ..configuration.counting import empty_model
 from ..configuration.tapering import as_tapered_config
-from .contents import HISTORY
+from ..errors import TaperedError, first_line
+from .contents import CONFIG, HISTORY
 from .history import Step, read_history
 from .loading import has_tokenizer, load_model, load_tokenizer, read_config
 from .origin import Origin
@@ -31,6 +33,17 @@ class Source:
         self.files = Repository(name, revision, subfolder)
         self._saved_config = read_config(self.files)
         self.config = as_tapered_config(self._saved_config)
+        try:
+            empty_model(self.config)
+        except (
+            KeyError,
+            ValueError,
+            TypeError,
+            RuntimeError,
+            ArithmeticError,
+        ) as error:  # a layer checks its own fields
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise TaperedError(f"The config of {self.files} builds no model. {cause} Correct {CONFIG}.") from error
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

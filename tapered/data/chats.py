@@ -1,5 +1,6 @@
 """Conversations as people store them, in the one form that chat templates take."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,13 @@ def unpacked(value: Any, name: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         raise TaperedError(f"has text that is not JSON in its {name}. Correct it.") from error
+
+
+def nested(value: Any) -> Any:
+    """The list or object that a table's cell holds as JSON, or else the cell."""
+    with contextlib.suppress(json.JSONDecodeError):
+        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
+    return value
 
 
 def is_parts(value: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import TaperedError
-from .chats import is_chat
+from .chats import is_chat, nested
 
 Row = dict[str, Any]
 
@@ -42,8 +42,10 @@ def choose_columns(row: Row, needs_answer: bool) -> tuple[str, ...]:
     choices = known_shapes(row, needs_answer)
     if not choices:
         rest = [name for name, value in row.items() if not _is_no_text(name, value) and name not in ("system", "tools")]
-        if len(rest) == 1 and (is_chat(row[rest[0]]) or rest[0] in _TEXT_NAMES or len(row) == 1):
-            choices = [(rest[0],)]
+        if len(rest) == 1:
+            name, value = rest[0], nested(row[rest[0]])
+            is_text = not isinstance(value, list | dict) and len(row) == 1
+            choices = [(name,)] if is_text or is_chat(value) or name in _TEXT_NAMES else []
     if len(choices) != 1:
         raise TaperedError(
             f"Its columns are: {', '.join(row)[:300]}. Name the one to read with --text-column. "

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError
-from .chats import Chat, Turn, is_chat, plain_text, standard_turn, unpacked
+from .chats import Chat, Turn, is_chat, nested, plain_text, standard_turn, unpacked
 from .columns import ALPACA, CHATS, Row, choose_columns, is_empty, known_shapes, wanted_names
 
 __all__ = ["Record", "about_row", "has_content", "records", "row_texts", "wanted_names"]
@@ -95,10 +95,9 @@ def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] 
 
 
 def _cell(name: str, value: Any) -> Any:
-    if isinstance(value, str) and name in (*CHATS, "prompt", "completion") and value.lstrip().startswith("[{"):
-        with contextlib.nullcontext() if name in CHATS else contextlib.suppress(TaperedError):
-            value = nested if is_chat(nested := unpacked(value, name)) else value
-    return value
+    if name in CHATS and isinstance(value, str) and value.lstrip().startswith("[{"):
+        return unpacked(value, name)
+    return inner if name != "text" and is_chat(inner := nested(value)) else value
 
 
 def _turns(value: Any, role: str) -> list[Turn]:

@@ -67,11 +67,13 @@ def test_any_chain_loads_tokenises_alike_and_names_every_step(source, text_file,
 
 
 def test_a_lossless_step_keeps_the_cost_of_an_earlier_cut(source, text_file, tmp_path):
-    cut = commands.succeed("convert", source, tmp_path / "a", "--budget", 0.5, "--data", text_file, "--samples", 8)
+    cut = commands.succeed(
+        "convert", source, tmp_path / "a", "--widths", "1,1,1,1,1,1", "--data", text_file, "--samples", 8
+    )
     kept = commands.succeed("convert", tmp_path / "a", tmp_path / "b", "--schedule", "keep", "--dwa", "1x1")
     text = card(tmp_path / "b").text
     assert re.search("Perplexity: .*", cut)[0] in text and "lossless" not in text + kept
-    assert text.startswith("\n# tiny-llama, shrunk, with DWA (57.8K parameters)")
+    assert text.startswith("\n# tiny-llama, shrunk, with DWA (39.9K parameters)")
     assert "Step 1 was the last to change" in text and "--heal-tokens" in cut and "--heal-tokens" not in text
 
 

@@ -100,7 +100,7 @@ def test_rows_cut_short_are_counted(tokenizer):
         ({"prompt": "The cat", "completion": " "}, "Row 1 has no answer"),
         ({"prompt": None, "completion": "milk"}, "Row 1 has no prompt"),
         ({"messages": CHAT[:2]}, "no assistant turn"),
-        ({"prompt": CHAT[:2], "completion": "milk"}, "neither all text nor all messages"),
+        ({"prompt": CHAT[:2], "completion": ["milk"]}, "holds a list where text"),
     ],
 )
 def test_a_row_with_no_answer_is_refused(tokenizer, row, cause):

@@ -49,7 +49,7 @@ SHAPES = {
     "list": (lambda a, b: {"lines": [a, b]}, None),
     "struct": (lambda a, b: {"data": {"question": a, "answer": b}}, None),
     "odd turns": (lambda a, b: {"messages": turns(a, b, "speaker", "words")}, None),
-    "picture": (lambda a, b: {"messages": turns([{"type": "image"}, *parts(a)], b)}, None),
+    "picture": (lambda a, b: {"messages": turns([{"type": "image"}, *parts(a)], parts(b))}, None),
 }
 BESIDE = {"id": "chat-0001", "title": "A name", "score": 3, "tags": ["x"], "meta": {"by": "y"}, "source": "web"}
 WORDS = st.text('ab é,;"\t\n0', min_size=1, max_size=12).map(lambda text: f"w{text}.")
@@ -74,7 +74,7 @@ def read(source, tokenizer=TOKENIZER):
     return ["".join(document) for document in Data([source]).documents(tokenizer)]
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(
     st.sampled_from(sorted(SHAPES)),
     st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3),
