@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def analyze(
         overwrite: Allow `out` to hold files. Only the two are replaced.
     """
     require("matplotlib", extra="plots")
-    folder = check_output(out, [name, *local_paths(data), *local_paths(ood_data)], overwrite)
+    folder = check_output(out, [Path(name, subfolder or ""), *local_paths(data), *local_paths(ood_data)], overwrite)
     if not 0 <= tolerance < math.inf:
         raise TaperedError(f"tolerance is {tolerance}. Give a finite number of nats, at least 0.")
     check_count("seed", seed, low=0, high=2**32 - 1)

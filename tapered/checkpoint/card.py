@@ -27,7 +27,7 @@ def fenced(text: str, language: str = "text") -> str:
 
 def _plain(text: object) -> str:
     """One line of Markdown that shows `text` as it is."""
-    return re.sub(r"[\\`*_\[\]<>|#&~$!]", r"\\\g<0>", " ".join(str(text).split()))
+    return re.sub(r"[\\`*_\[\]<>|#&~$!]", r"\\\g<0>", " ".join(str(text).split())).replace("-\\>", "->")
 
 
 def with_name(card: str, name: str) -> str:
@@ -56,7 +56,8 @@ def draw_card(
         use or fenced(_example(is_tapered, task["is_chat"] if task else is_chat, task is not None), "python"),
         *(_shape(config) if is_tapered else []),
         "## How it was made",
-        f"Each step's figures are for the weights as that step saved them. `{HISTORY}` has the same as data.",
+        "Each step starts from the one before, and its figures are for the weights as it saved them. "
+        f"`{HISTORY}` has the same as data.",
         *(part for number, step in enumerate(steps, 1) for part in _step(number, step)),
         "## Licence",
         _licence(origin) + " The Python files are under Apache-2.0." * is_tapered,
@@ -92,7 +93,7 @@ def _trained_sampler(config: PreTrainedConfig) -> bool:
 def _summary(config: PreTrainedConfig, steps: Sequence[Step], task: dict[str, Any] | None) -> str:
     if hasattr(config, "widths"):
         lines = [
-            f"A decoder of {config.num_hidden_layers} layers, each with its own MLP width. It carries its own code, so "
+            f"A decoder of {config.num_hidden_layers} layers, with the MLP widths below. It carries its own code, so "
             "it needs only torch and transformers 5.17 or later."
         ]
     else:

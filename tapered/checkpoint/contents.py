@@ -1,8 +1,13 @@
 """What a checkpoint is made of, by file name. Commands copy, replace and upload these files, and no others."""
 
+import contextlib
+import glob
+import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 CONFIG, GENERATION, CARD, HISTORY = "config.json", "generation_config.json", "README.md", "tapered_history.json"
 TOKENIZER_CONFIG, ADAPTER_CONFIG = "tokenizer_config.json", "adapter_config.json"
@@ -22,11 +27,10 @@ VOCABULARY += r"|(spiece|sentencepiece(\.bpe)?|tiktoken)\.model"
 TOKENIZER = rf"{VOCABULARY}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
 TOKENIZER += r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 TOKENIZER += r"|((video_)?pre)?processor_config\.json"
-LEGAL = r"(?i)(?!.*\.(py|json|ya?ml|csv)$)(\w+[-_])?(licen[cs]e|notice|copying|use_policy)[\w.-]*"
+_LEGAL_WORDS = r"([\w -]+[-_ ])?licen[cs]e([-_ ](?!keys?\b)([a-z]+|v?\d+(\.\d+)*))*|(third[-_]party[-_])?notices?"
+LEGAL = rf"(?i)({_LEGAL_WORDS}|copying(\.lesser)?|use_policy)(\.(md|txt|rst|pdf|html|model|code|mit|apache))?"
 
 _ADAPTER = r"(adapter/)?adapter_(config\.json|model\.(safetensors|bin))"
-_USUAL_LEGAL = r"(?i)(licen[cs]e|notice|copying|use_policy)(\.(md|txt))?"
-_CODE = r"\w+_tapered\.py"
 # Version 0.1 shipped these nine. Any fewer of such names are the user's own.
 _FIRST_CODE = {f"{name}.py" for name in ("configuration", "dwa", "errors", "families", "layers", "lens", "modeling")}
 _FIRST_CODE |= {"rwkv.py", "telescopic.py"}
@@ -43,20 +47,28 @@ def file_names(folder: Path) -> list[str]:
     return sorted(entry.relative_to(folder).as_posix() for entry in entries if not entry.is_dir())
 
 
-def _loaded(names: Collection[str]) -> set[str]:
+def loaded_files(names: Collection[str]) -> set[str]:
     """The files that decide what loads."""
-    found = {*matching("|".join((WEIGHTS, TOKENIZER, _ADAPTER, _CODE)), names), *{CONFIG, GENERATION} & set(names)}
-    return found | (_FIRST_CODE if _FIRST_CODE.issubset(names) else set())
+    found = {*matching("|".join((WEIGHTS, TOKENIZER, _ADAPTER)), names), *{CONFIG, GENERATION} & set(names)}
+    return found | set(filter(_is_code, names)) | (_FIRST_CODE if _FIRST_CODE.issubset(names) else set())
+
+
+def _is_code(name: str) -> bool:
+    """A user's own script can end in `_tapered.py` too."""
+    if not name.endswith("_tapered.py") or "/" in name:
+        return False
+    is_family = name.removesuffix("_tapered.py") in (known.replace("-", "_") for known in CONFIG_MAPPING_NAMES)
+    return is_family or any(Path(__file__).parents[1].glob(f"*/**/{glob.escape(name)}"))
 
 
 def checkpoint_files(names: Collection[str]) -> set[str]:
-    return _loaded(names) | {*matching(LEGAL, names), *{CARD, HISTORY} & set(names)}
+    return loaded_files(names) | {*matching(LEGAL, names), *{CARD, HISTORY} & set(names)}
 
 
-def stale_files(old: Collection[str], new: Collection[str]) -> set[str]:
-    """Of the files where a checkpoint is to go, those that belong to an earlier one and that `new` does not replace.
-
-    A licence or a README with no checkpoint beside it is the user's, as in a fresh clone.
-    """
-    stale = _loaded(old) | ({CARD, HISTORY} & set(old) if HISTORY in old else set())
-    return stale.union(matching(_USUAL_LEGAL, old) if CONFIG in old else ()) - set(new)
+def own_papers(history: Path | None) -> set[str]:
+    """The card and licence files that came with a checkpoint, by its history. Any others are the user's."""
+    if history is None or not history.is_file():
+        return set()
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return {CARD, HISTORY, *matching(LEGAL, json.loads(history.read_bytes())["steps"][-1]["legal_files"])}
+    return {HISTORY}

@@ -18,7 +18,7 @@ from .contents import HISTORY, WEIGHTS, file_names, matching
 from .repository import HUB_NAME, Repository, read_json
 
 _VERSION = 1
-_UNRECORDED = ("hub_token", "overwrite", "resume", "push_to_hub", "private", "command")
+_UNRECORDED = re.compile(r"(eval_)?data|run_name|project|(hub|trackio)_\w+|\w+_dir")
 _DATA_FLAGS = {
     "data": {"names": "--data", "text_columns": "--text-column", "config": "--data-config", "split": "--data-split"}
     | {"max_tokens": "--max-tokens"},
@@ -41,11 +41,12 @@ class Step:
     changes_outputs: bool = True
     typed: str | None = None  # the caller's own words for the command
     weights: str | None = None
+    legal_files: list[str] = field(default_factory=list)
     version: str | None = __version__
 
     @classmethod
     def of(cls, command: str, source: Repository, options: dict[str, Any], typed: str | None = None) -> "Step":
-        kept = {name: value for name, value in options.items() if name not in (*_UNRECORDED, *_DATA_FLAGS)}
+        kept = {name: value for name, value in options.items() if not _UNRECORDED.fullmatch(name)}
         public = {name: public_value(name, value) for name, value in kept.items() if value is not None}
         return cls(command, describe_source(source), public, typed=typed)
 
@@ -84,13 +85,14 @@ def _is_name(value: object) -> bool:
 def public_name(name: Any) -> str:
     """A Hub name whole, and of a path only the last part."""
     is_hub_name = isinstance(name, str) and re.fullmatch(HUB_NAME, name) and not os.path.exists(name)
-    return name if is_hub_name else os.path.basename(os.path.abspath(name))
+    path = Path(os.path.abspath(name))
+    return name if is_hub_name else "~" if path == Path.home() else path.name
 
 
 def public_value(name: str, value: Any) -> Any:
     """Names and numbers only. Data given as rows must not be published."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and re.search(r"[/\\]", value)):
-        return public_name(Path(value) if name.endswith("_dir") else value)
+        return public_name(value if name in ("tokenizer", "") else Path(value))
     if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike | int | float) for item in value):
         return [public_value(name, item) for item in value]
     if isinstance(value, dict):
@@ -102,7 +104,8 @@ def public_value(name: str, value: Any) -> Any:
 
 def describe_source(source: Repository) -> dict[str, Any]:
     known = {"name": public_name(source.name), "is_on_hub": not source.is_local, "revision": source.revision}
-    known["subfolder"] = str(source.subfolder) if source.subfolder.parts else None
+    if source.subfolder.parts:
+        known |= {"name": public_name(source.folder)} if source.is_local else {"subfolder": str(source.subfolder)}
     return {name: value for name, value in known.items() if value is not None}
 
 

@@ -1,10 +1,12 @@
 """The output of every command: staged, locked, resumable, and never in place as half a checkpoint."""
 
 import contextlib
+import filecmp
 import gc
 import itertools
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from ..aliases import Name
 from ..errors import TaperedError
-from .contents import CONFIG, file_names, stale_files
+from .contents import CONFIG, HISTORY, LEGAL, WEIGHTS, file_names, loaded_files, matching, own_papers
 
 SHARD_SIZE = "5GB"
 JOB = ".job.json"  # marks a folder as a training run's
@@ -65,7 +67,7 @@ def work_folder(out: Path) -> Path:
 
 
 @contextlib.contextmanager
-def staged(out: Path, overwrite: bool) -> Iterator[Path]:
+def staged(out: Path, overwrite: bool, is_resumed: bool = False) -> Iterator[Path]:
     """Lock `out`, and yield a path to write to in a hidden work folder. On success that becomes `out`.
 
     In a folder that exists it replaces the files of the same names, and if it is a checkpoint, an earlier one's.
@@ -81,10 +83,9 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     try:
         if (work / _WHOLE).exists():
             _move_in(work / _WHOLE, out)
-            if not overwrite:
-                raise TaperedError(
-                    f"An earlier run had finished, and its result is now in {out}. Use it, or pass --overwrite."
-                )
+            remove(work / KEEP)
+            if is_resumed or not overwrite:
+                raise TaperedError(f"An earlier run had finished, and its result is now in {out}. Use it.")
         if not overwrite:
             _refuse_if_used(out, out)
         _clear(work)
@@ -112,23 +113,41 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _move_in(result: Path, out: Path) -> None:
-    """The config goes first and comes last, so that no mixture of two checkpoints loads. It can go on after a kill."""
-    if result.is_file():
+    """The config goes first and comes last, so that no mixture of two checkpoints loads.
+
+    `result` stays whole until the end, so after a kill this can simply be done again.
+    """
+    if result.is_file() or not out.exists():
         shutil.move(result, out)
         return
-    if not out.exists():
-        result.rename(out)
-        return
-    if (result / CONFIG).exists() and not (cleared := result / ".cleared").exists():
-        for name in [CONFIG, JOB, *stale_files(file_names(out), file_names(result))]:
-            (out / name).unlink(missing_ok=True)
-        cleared.touch()
-    files = (file.relative_to(result) for file in result.rglob("*") if file.is_file() and file.name != ".cleared")
+    if (result / CONFIG).exists():
+        _make_room(result, out)
+    files = (file.relative_to(result) for file in result.rglob("*") if file.is_file())
     for file in sorted(files, key=lambda file: file == Path(CONFIG)):
         (out / file).parent.mkdir(exist_ok=True)
         (out / file).unlink(missing_ok=True)  # a copy between disks would write through a link
-        shutil.move(result / file, out / file)
-    remove(result)
+        remove(twin := result.with_name("moving"))
+        try:
+            os.link(result / file, twin)
+        except OSError:  # a file system with no hard links
+            shutil.copyfile(result / file, twin)
+        shutil.move(twin, out / file)
+    remove(result.rename(result.with_name("moved")))
+
+
+def _make_room(result: Path, out: Path) -> None:
+    """Remove an earlier checkpoint. A file that is in the way, and may be the user's own, is only renamed."""
+    old, new = file_names(out), file_names(result)
+    is_checkpoint = bool(matching(WEIGHTS, old))
+    ours = own_papers(out / HISTORY) | (loaded_files(old) if is_checkpoint else set())
+    stale_legal = matching(LEGAL, old) if is_checkpoint and HISTORY not in old else ()  # from an unknown source
+    for name in sorted({*loaded_files(old), *stale_legal, *set(old) & set(new)} - ours):
+        if name not in new or not filecmp.cmp(out / name, result / name, shallow=False):
+            aside = next(path for n in itertools.count(1) if not (path := out / f"{name}.{n}.old").exists())
+            (out / name).rename(aside)
+            print(f"{name} was in the way, and is kept as {aside.name}.", file=sys.stderr)
+    for name in sorted({*ours, JOB}, key=lambda name: (name != CONFIG, name == HISTORY)):
+        (out / name).unlink(missing_ok=True)
 
 
 def _clear(work: Path) -> None:

@@ -1,6 +1,7 @@
 """Uploads a checkpoint's files to the Hub, in one commit."""
 
 import contextlib
+import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,9 +15,10 @@ from huggingface_hub.utils import validate_repo_id
 from ..aliases import Name
 from ..errors import TaperedError, first_line
 from .card import with_name
-from .contents import ADAPTER_CONFIG, CARD, CONFIG, HISTORY, checkpoint_files, file_names, stale_files
-from .history import read_history, weights_digest
+from .contents import ADAPTER_CONFIG, CARD, CONFIG, HISTORY, checkpoint_files, file_names, loaded_files, own_papers
+from .history import public_name, read_history, weights_digest
 from .loading import load_model, read_config
+from .repository import read_json
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 
@@ -87,7 +89,7 @@ def push(folder: Name, repo: str, private: bool = False) -> str:
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             CommitOperationAdd(name, _content(folder / name, url.repo_id)) for name in files
         ]
-        operations += map(CommitOperationDelete, sorted(stale_files(_remote_files(api, url.repo_id), files)))
+        operations += map(CommitOperationDelete, sorted(_earlier_checkpoint(api, url.repo_id) - set(files)))
         api.create_commit(url.repo_id, operations, commit_message="Upload tapered checkpoint")
     return str(url)
 
@@ -113,13 +115,17 @@ def _explained(problem: str, fix: str) -> Iterator[None]:
 
 
 def _content(file: Path, repo: str) -> Path | bytes:
+    if file.name == ADAPTER_CONFIG and (base := (fields := read_json(file)).get("base_model_name_or_path")):
+        return json.dumps(fields | {"base_model_name_or_path": public_name(base)}, indent=2).encode()
     return with_name(file.read_text(encoding="utf-8-sig"), repo).encode() if file.name == CARD else file
 
 
-def _remote_files(api: HfApi, repo: str) -> list[str]:
+def _earlier_checkpoint(api: HfApi, repo: str) -> set[str]:
     try:
-        return api.list_repo_files(repo)
+        names = api.list_repo_files(repo)
     except HfHubHTTPError as error:
         if error.response.status_code == 404:  # no commit yet
-            return []
+            return set()
         raise
+    history = Path(api.hf_hub_download(repo, HISTORY)) if HISTORY in names else None
+    return loaded_files(names) | own_papers(history) & set(names)

@@ -84,7 +84,7 @@ class Repository:
             if decisive is None or not all(known):
                 raise TaperedError(
                     f"The Hub cannot be reached, and the cache may lack files of {self}, such as its licence or chat "
-                    "template. Run this once with a network, or give a folder."
+                    "template. Run this once with a network, or to take the cache as it is, give " + str(self.folder)
                 )
         if broken := [name for name in names if not (self.root / place / name).exists()]:
             raise TaperedError(f"{broken[0]} in {self} is a link to nothing. Copy or download the checkpoint again.")

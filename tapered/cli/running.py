@@ -20,10 +20,12 @@ def run(options: dict[str, Any], arguments: list[str] | None = None) -> int:
     """Returns the exit status. `arguments` is not used: a card shows the options, since what was typed holds paths."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished outputs are cleared away
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    command = options.pop("command")
+    hint = " To go on, add --resume." * (command == "train") + " To go on, run it again." * ("heal_tokens" in options)
     try:
-        COMMANDS[options.pop("command")](options)
+        COMMANDS[command](options)
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+        print(f"\nInterrupted.{hint}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -102,8 +102,9 @@ def convert_checkpoint(
         check_login(push_to_hub)
     elif private:
         raise TaperedError("--private describes the repository of --push-to-hub. Give both, or neither.")
-    inputs = [name, *local_paths(settings.data), *local_paths(settings.eval_data)]
-    folder, source = check_output(out, inputs, overwrite), Source(name, None, revision, subfolder, whole=True)
+    source = Source(name, None, revision, subfolder, whole=True)
+    inputs = [source.files.folder, *local_paths(settings.data), *local_paths(settings.eval_data)]
+    folder = check_output(out, inputs, overwrite)
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
     writer = Writer(source, tokenizer, source.files, out)
     named = {**options} if schedule is Options.schedule else {"schedule": schedule, **options}

@@ -49,8 +49,14 @@ class AnswerMarker:
         marks: list[bool] = []
         for index, turn in enumerate(chat.turns):
             # A weight of 0 is how OpenAI's files mark a turn that is not to be learned.
-            if index < max(chat.given, 1) or turn["role"] != "assistant" or turn.get("weight") == 0:
+            if (
+                index < max(chat.given, 1)
+                or turn["role"] != "assistant"
+                or not turn.get("weight", turn.get("train", 1))
+            ):
                 continue
+            if not turn["content"].strip() and "tool_calls" not in turn:
+                raise TaperedError("has an empty answer. Correct or remove it.")
             asked = chat.render(self.tokenizer, chat.turns[:index], ask=True)
             prompt, answer = self._pair(asked, self._last_turn(chat, chat.turns[: index + 1], asked), None)
             if prompt[: len(ids)] != ids:

@@ -1,7 +1,9 @@
 """Conversations as people store them, in the one form that chat templates take."""
 
+import ast
 import contextlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,11 @@ Turn = dict[str, Any]
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     "system": "system",
 }
+_NESTED = re.compile(r"""\s*[\[{]\s*[\[{'"]""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -38,9 +41,10 @@ def unpacked(value: Any, name: str) -> Any:
 
 
 def nested(value: Any) -> Any:
-    """The list or object that a table's cell holds as JSON, or else the cell."""
-    with contextlib.suppress(json.JSONDecodeError):
-        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
+    """The list or object that a table's cell holds as JSON, or as pandas writes it. Or else the cell."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) and _NESTED.match(value) else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(value)
     return value
 
 
@@ -53,7 +57,9 @@ def plain_text(content: Any) -> str:
     if content is None or isinstance(content, str | int | float):
         return "" if content is None else str(content)
     if not is_parts(content):
-        raise TaperedError(f"holds a {type(content).__name__} where text or messages belong. Correct it.")
+        raise TaperedError(
+            f"holds a {type(content).__name__} where text or messages belong. Give a row for each example."
+        )
     for part in content:
         if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise TaperedError(f"has a part of type {part['type']!r}, and only text is read. Remove that part.")
@@ -67,8 +73,8 @@ def standard_turn(given: Turn) -> Turn:
     if named.casefold() not in _ROLES and "role" not in turn:
         raise TaperedError(f"has a turn from {named!r}. Use one of: {', '.join(_ROLES)}.")
     calls = unpacked(turn.pop("tool_calls", None) or turn.pop("function_call", None) or [], "tool calls")
-    if not calls and not {"content", "value"} & {name.casefold() for name in given}:
-        raise TaperedError(f"has a turn with no content, only {', '.join(given)}. Put its text under content.")
+    if not calls and not {"content", "value"} & turn.keys():
+        raise TaperedError(f"has a turn with no content, only {', '.join(turn)}. Put its text under content.")
     content = turn.get("content", turn.get("value"))
     if named.casefold() == "function_call":
         calls, content = unpacked(content, "function call"), ""
@@ -121,6 +127,11 @@ class Chat:
                 continue
             if self.render(tokenizer, [*self.turns[:index], turn | change, *self.turns[index + 1 :]]) == text:
                 raise _left_out(what)
+        if self.turns[0]["role"] == "system" and self.turns[0]["content"] and len(self.turns) > 1:
+            # Some templates show it only with a request that is still open.
+            opening, other = self.turns[:2], [self.turns[0] | {"content": "\0"}, self.turns[1]]
+            if self.render(tokenizer, opening, ask=True) == self.render(tokenizer, other, ask=True):
+                raise _left_out("system turn")
         if self.tools and Chat(self.turns).render(tokenizer) == text:
             raise _left_out("tools")
         return text

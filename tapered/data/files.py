@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import tempfile
+import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,11 @@ _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECA
 
 def file_format(path: Path) -> str | None:
     """The format that a file's name announces, under any compression."""
-    if path.suffix.lower() in _COMPRESSIONS:
+    if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            inner = [name for name in archive.namelist() if not name.startswith("__MACOSX") and name[-1] != "/"]
+        path = Path(inner[0]) if len(inner) == 1 and Path(inner[0]).suffix else path.with_suffix("")
+    elif path.suffix.lower() in _COMPRESSIONS:
         path = path.with_suffix("")
     return _FORMATS.get(path.suffix.lower())
 

@@ -15,6 +15,7 @@ _SHOWN_CHARACTERS = 160
 class Reading:
     name: str
     columns: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
     rows: int = 0
     files: int = 0  # of plain text
     empty_rows: int = 0  # that hold something, and nothing in the columns read
@@ -27,6 +28,7 @@ class Reading:
 
     def note(self, record: Record) -> None:
         self.columns += [name for name in record.columns if name not in self.columns]
+        self.unread += [name for name in record.unread if name not in self.unread][: 20 - len(self.unread)]
         self.is_chat |= isinstance(record.content, Chat)
         self.has_answers |= isinstance(record.content, Chat) or len(record.content) > 1
 
@@ -45,6 +47,8 @@ class Reading:
         way = ", through the chat template" * self.is_chat + ", stopped at --max-tokens" * self.is_stopped
         start = f"{self.start[:_SHOWN_CHARACTERS]!r}{'...' * (len(self.start) > _SHOWN_CHARACTERS)}"
         lines = [f"Read {self.name}: {' and '.join(parts)}, {self.tokens:,} tokens{way}.", f"  It starts: {start}"]
+        if self.unread:
+            lines.append(f"  Not read: {', '.join(self.unread)}")
         if self.empty_rows:
             lines.append(f"  {self.empty_rows:,} more rows are left out: they have no text in those columns.")
         if self.has_answers and not self.answers_only:

@@ -8,7 +8,7 @@ from typing import Any
 from ..aliases import Tokenizer
 from ..errors import TaperedError
 from .chats import Chat, Turn, is_chat, nested, plain_text, standard_turn, unpacked
-from .columns import ALPACA, CHATS, Row, choose_columns, is_empty, known_shapes, wanted_names
+from .columns import ALPACA, CHATS, SYSTEM, TOOLS, Row, check_nothing_is_missed, choose_columns, is_empty, wanted_names
 
 __all__ = ["Record", "about_row", "has_content", "records", "row_texts", "wanted_names"]
 
@@ -21,6 +21,7 @@ class Record:
     columns: tuple[str, ...]
     content: list[str] | Chat
     joint: str = ""  # between a prompt and its answer, where the shape does not leave that to the row
+    unread: tuple[str, ...] = ()
 
     def text(self, tokenizer: Tokenizer) -> str:
         with about_row(self.number):
@@ -66,21 +67,14 @@ def records(
                     "Name one that every row has with --text-column."
                 )
             if not text_columns:
-                _check_same_shape(row, columns, needs_answer)
+                check_nothing_is_missed(row, columns, needs_answer)
             if is_alpaca := columns == ALPACA and not text_columns:
                 used, content = _alpaca(row, has_template)
             else:
                 used, content = _read({name: given.get(name, row.get(name.casefold())) for name in columns}, row)
-        yield Record(number, used, content, "\n" * is_alpaca)
-
-
-def _check_same_shape(row: Row, columns: tuple[str, ...], needs_answer: bool) -> None:
-    for shape in known_shapes(row, needs_answer):
-        if shape != columns and not all(is_empty(row[name]) for name in shape):
-            raise TaperedError(
-                f"has {' and '.join(shape)}, where earlier rows have {' and '.join(columns)}. "
-                "Give one kind of row in a file, or name the column to read with --text-column."
-            )
+        taken = {name.casefold() for name in used}
+        unread = tuple(name for name, value in row.items() if name not in taken and not is_empty(value))
+        yield Record(number, used, content, "\n" * is_alpaca, unread)
 
 
 def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] | Chat]:
@@ -95,9 +89,8 @@ def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] 
 
 
 def _cell(name: str, value: Any) -> Any:
-    if name in CHATS and isinstance(value, str) and value.lstrip().startswith("[{"):
-        return unpacked(value, name)
-    return inner if name != "text" and is_chat(inner := nested(value)) else value
+    inner = nested(value)
+    return inner if is_chat(inner) or (name in CHATS and isinstance(inner, list)) else value
 
 
 def _turns(value: Any, role: str) -> list[Turn]:
@@ -117,26 +110,31 @@ def _text(value: Any) -> str:
 
 def _chat(names: tuple[str, ...], turns: list[Turn], given: int, row: Row) -> tuple[tuple[str, ...], Chat]:
     """With the row's `system` and `tools`, which are part of what the model is told."""
-    extras = [name for name in ("system", "tools") if name not in names and not is_empty(row.get(name))]
-    if "system" in extras and turns[0]["role"] == "system":
-        extras.remove("system")
-    system = _turns(row["system"], "system") if "system" in extras else []
-    tools = unpacked(row["tools"], "tools") if "tools" in extras else None
-    return (*extras, *names), Chat(system + turns, tools or None, len(system) + given)
+    told, listed = (_first_filled(row, set(choices) - set(names)) for choices in (SYSTEM, TOOLS))
+    told = [] if turns[0]["role"] == "system" else told
+    system = [turn for name in told for turn in _turns(row[name], "system")]
+    tools = [
+        tool if not isinstance(tool, dict) or "function" in tool else {"type": "function", "function": tool}
+        for name in listed
+        for tool in unpacked(row[name], name)
+    ]
+    return (*told, *listed, *names), Chat(system + turns, tools or None, len(system) + given)
+
+
+def _first_filled(row: Row, names: Iterable[str]) -> list[str]:
+    return [name for name in sorted(names) if not is_empty(row.get(name))][:1]
 
 
 def _alpaca(row: Row, has_template: bool) -> tuple[tuple[str, ...], list[str] | Chat]:
     """A chat where the tokenizer can render one, and otherwise a prompt that ends its line, and the answer."""
     names = tuple(name for name in ("history", "instruction", "input", "output") if name in row)
-    if unread := [name for name in ("context", "inputs") if not is_empty(row.get(name))]:
-        raise TaperedError(f"has {unread[0]} beside its instruction. Name the columns in order with --text-column.")
     history = unpacked(row.get("history") or [], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise TaperedError("has a history that is not a list of [request, answer] pairs. Correct it.")
     request = "\n".join(filter(None, (_text(row.get(name)) for name in ("instruction", "input"))))
-    if not has_template and not history and is_empty(row.get("tools")):
-        system = _text(row.get("system"))
-        return ("system",) * bool(system) + names, [f"{system}\n{request}" if system else request, _text(row["output"])]
+    if not has_template and not history and not _first_filled(row, TOOLS):
+        told = _first_filled(row, SYSTEM)
+        return (*told, *names), ["\n".join([*(_text(row[name]) for name in told), request]), _text(row["output"])]
     turns = [turn for asked, said in history for turn in _turns(asked, "user") + _turns(said, "assistant")]
     turns += _turns(request, "user")
     if not turns:

@@ -10,6 +10,7 @@ from .columns import Row
 
 _TITLE_ROWS = 10
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
+_ID = re.compile(r"[\w.-]*\d[\w.-]*")
 _QUOTES = 'Write a quote within a quoted cell as "", or save the rows as JSONL.'
 
 
@@ -53,12 +54,14 @@ def _check_row(cells: list[str], spanned: list[tuple[int, str]], header: list[st
             f"Put quotes round text that holds {delimiter!r}."
         )
     split = [line.split(delimiter) for _, line in spanned if line.strip()] if last > first else []
-    # Tab-separated files are often written with no quoting. Commas are common in text, so there it takes numbered rows.
-    could_be_rows = delimiter in "\t|" or (len(header) > 1 and all(row[0].isdigit() for row in split))
-    if len(split) > 1 and could_be_rows and all(len(row) == len(header) for row in split):
-        raise TaperedError(
-            f"Line {first} opens a quote that line {last} closes, and each line looks like a row of its own. {_QUOTES}"
-        )
+    are_rows = [len(row) == len(header) for row in split]
+    # Tab-separated files are often written with no quoting. Commas are common in text, so there it takes ids too.
+    if delimiter in "\t|":
+        is_doubtful = any(are_rows[1:])
+    else:
+        is_doubtful = len(split) > 1 < len(header) and all(are_rows) and all(_ID.fullmatch(row[0]) for row in split)
+    if is_doubtful:
+        raise TaperedError(f"Line {first} opens a quote that line {last} closes, across what look like rows. {_QUOTES}")
 
 
 def _find_header(lines: list[str], wanted: Collection[str], delimiters: str) -> tuple[int, str]:
@@ -78,4 +81,6 @@ def _find_header(lines: list[str], wanted: Collection[str], delimiters: str) -> 
     if are_names[:2] == [True, False] and len(seen[0][2]) == 1:
         return seen[0][:2]
     columns = next((cells for _, _, cells in seen if len(cells) > 1), seen[0][2] if seen else [])
-    raise TaperedError(f"Its columns are: {', '.join(columns)[:300]}. Name the one to read with --text-column.")
+    raise TaperedError(
+        f"Its columns are: {', '.join(columns)[:300]}. Name the one to read with --text-column, or add a header."
+    )

@@ -38,7 +38,10 @@ def export(
     if format not in ("transformers", "gguf"):
         raise TaperedError(f"format is {format!r}. Use transformers or gguf.")
     is_gguf, source = format == "gguf", Source(name, None, revision, subfolder, whole=True)
-    path, depth = check_output(out, [name], overwrite, is_file=is_gguf), chosen_depth(source.config, depth)
+    path, depth = (
+        check_output(out, [source.files.folder], overwrite, is_file=is_gguf),
+        chosen_depth(source.config, depth),
+    )
     if is_gguf:
         architecture_for(source.config)
     writer = Writer(source, source.tokenizer if is_gguf else source.find_tokenizer(), source.files, out)

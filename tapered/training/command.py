@@ -53,7 +53,7 @@ def train(
     config = settings.target(source.config)
     if os.path.isfile(name) and not settings.from_scratch:
         raise TaperedError(f"{name} is a config or a recipe, with no weights. Pass --from-scratch.")
-    inputs = [name, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
+    inputs = [source.files.folder, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
     folder = RunFolder(out, inputs, resume, overwrite)
     arguments = training_arguments(folder.path, settings.device, settings.dtype, trainer_options)
     check_needs(arguments, sketch := empty_model(config), settings.eval_data is not None)

@@ -35,8 +35,6 @@ class RunFolder:
     """Making one checks that the run may write there, and changes nothing."""
 
     def __init__(self, out: Name, inputs: Iterable[Name], resume: bool, overwrite: bool) -> None:
-        if resume and overwrite:
-            raise TaperedError("--resume keeps the earlier run, and --overwrite discards it. Give one of them.")
         is_run = Path(out, JOB).is_file()
         if is_run and not (resume or overwrite):
             raise TaperedError(
@@ -77,16 +75,21 @@ class RunFolder:
             return
         remove(self.trained)
         if self.checkpoint is None:
-            for stale in self.path.glob("checkpoint-*/"):
-                if re.fullmatch(r"checkpoint-\d+", stale.name):
-                    remove(stale)
+            self.keep_last(0)
             (self.staging / JOB).write_text(json.dumps(job))
             shutil.move(self.staging / JOB, self._job_file)
+
+    def keep_last(self, count: int, best: str | None = None) -> None:
+        """Remove older checkpoints. Trainer would take a user's `checkpoint-best` for one too."""
+        own = (folder for folder in self.path.glob("checkpoint-*/") if re.fullmatch(r"checkpoint-\d+", folder.name))
+        for folder in sorted(own, key=lambda folder: -int(folder.name.partition("-")[2]))[count:]:
+            if str(folder) != best:
+                remove(folder)
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
         """The usual output, in a folder that Trainer's checkpoints fill meanwhile."""
-        with staged(self.path, True) as result:
+        with staged(self.path, True, self._resume) as result:
             if not self._may_replace:  # a second look, now that no other run can begin
                 check_output(self.path, [], overwrite=False)
             yield result

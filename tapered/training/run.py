@@ -10,8 +10,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    set_seed,
+)
 
 from ..aliases import Config, Model
 from ..checkpoint.history import Step, public_value
@@ -63,10 +71,17 @@ class Run(TrainerCallback):
     ) -> None:
         self.source, self.config, self.settings, self.arguments = source, config, settings, arguments
         self.folder, self.writer, self.step = folder, writer, step
+        self.kept_checkpoints, arguments.save_total_limit = arguments.save_total_limit, None
         self.rows = self._read("data", data)
         self.held_out = None if settings.eval_data is None else self._read("eval_data", settings.eval_data)
         if self.held_out is not None and self.held_out.fingerprint() == self.rows.fingerprint():
             raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
+        keys = [
+            rows.prompt_keys() for rows in (self.held_out, self.rows) if self.held_out and isinstance(rows, Examples)
+        ]
+        if keys and (seen := np.isin(keys[0], keys[1]).sum()):
+            step.notes.append(f"{seen:,} of the {len(keys[0]):,} held-out prompts are in the training rows too.")
+            warnings.warn(step.notes[-1], stacklevel=1)
         self.stale_exits = stale_exits(config)
         if self.stale_exits and not settings.from_scratch:
             step.notes.append(describe_stale(config, self.stale_exits))
@@ -118,8 +133,9 @@ class Run(TrainerCallback):
     def _describe_job(self, model: Model) -> dict[str, Any]:
         """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
         config, settings, arguments = model.config, self.settings, self.arguments
-        return {
-            "source": settings.from_scratch or fingerprint(model),
+        # Under FSDP, transformers may load the weights in the first process only.
+        source = {"source": settings.from_scratch or fingerprint(model)} if arguments.process_index == 0 else {}
+        return source | {
             "optimiser": [
                 arguments.optim,
                 arguments.learning_rate,
@@ -150,12 +166,17 @@ class Run(TrainerCallback):
         is_telescopic = self.config.depth_sampler is not None
         return TrainingReport(state.global_step, tokens, metrics["train_runtime"], logged[-1], is_telescopic, None)
 
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        control.should_log |= state.global_step >= state.max_steps  # so that the last checkpoint holds the loss
+
     def on_save(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
         if args.should_save:
             folder, config = Path(args.output_dir, f"checkpoint-{state.global_step}"), copy.deepcopy(self.config)
             note = f"These are the weights after step {state.global_step:,} of {state.max_steps:,}."
             self.writer.add_tokenizer(folder, config)
             self.writer.add_papers(folder, config, replace(self.step, notes=[*self.step.notes, note]))
+            if self.kept_checkpoints:
+                self.folder.keep_last(self.kept_checkpoints, state.best_model_checkpoint)
 
     def write(self, result: Path) -> TrainingReport:
         report, model = TrainingReport(**read_json(self.folder.trained / _REPORT)), self._final_model(result)

@@ -25,6 +25,8 @@ def test_outputs_that_would_lose_something(source, text_file, tmp_path, command)
     )
     for out in (folder, folder.parent, tmp_path / "link"):
         assert "the source" in commands.refuse(tmp_path, command, folder, out, *data, "--overwrite")
+    inside = [folder.parent, folder, "--subfolder", "source", *data, "--overwrite"]
+    assert "the source" in commands.refuse(tmp_path, command, *inside)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
@@ -72,7 +74,7 @@ def test_a_kill_while_the_result_moves_in_loses_nothing(tmp_path, monkeypatch):
         (out / name).write_text("old")
 
     def move(entry, place):
-        if entry.name == "config.json":
+        if place.name == "config.json":
             raise KeyboardInterrupt
         real_move(entry, place)
 
@@ -95,7 +97,7 @@ def quick(command, text_file):
     data = ["--data", text_file, "--max-tokens", 600, "--seq-len", 16]
     options = {
         "convert": ["--schedule", "keep"],
-        "train": [*data, "--max_steps", 1],
+        "train": [*data, "--max_steps", 2, "--save_total_limit", 1],
         "analyze": [*data, "--samples", 8],
     }
     return options.get(command, [])
@@ -111,6 +113,7 @@ def test_overwrite_replaces_only_a_checkpoints_files(source, text_file, tmp_path
         "checkpoint-ideas/a.txt",
         "adapter/why.md",
     ]
+    mine += ["train_tapered.py", "checkpoint-best/a.txt", "license_key.txt"]
     stale = ["pytorch_model.bin", "adapter_config.json", "adapter/adapter_config.json", "vocab.json", "gpt2_tapered.py"]
     stale += ["additional_chat_templates/tools.jinja", "model-00001-of-00002.safetensors", "NOTICE", "config.json"]
     for name in mine + stale:
@@ -190,3 +193,34 @@ def test_no_file_is_removed_or_moved_while_it_is_mapped(source, text_file, rows_
     command, *options = ({"TEXT": text_file, "ROWS": rows_file}.get(word, word) for word in line.split())
     commands.succeed(command, tmp_path / "in", tmp_path / "out", *options)
     assert mapped == []
+
+
+def test_a_clones_own_readme_and_licence_outlive_every_overwrite(source, tmp_path):
+    bare, out = shutil.copytree(source, tmp_path / "bare"), tmp_path / "out"
+    (bare / "LICENSE").rename(bare / "Some LICENSE AGREEMENT.txt")
+    out.mkdir()
+    for name in ("README.md", "LICENSE", "vocab.txt"):
+        (out / name).write_text("mine")
+    commands.succeed("convert", bare, out, "--schedule", "keep", "--overwrite")
+    assert (out / "Some LICENSE AGREEMENT.txt").exists()
+    (bare / "Some LICENSE AGREEMENT.txt").unlink()
+    commands.succeed("convert", bare, out, "--schedule", "keep", "--overwrite")
+    mine = sorted(file.name for file in out.iterdir() if file.read_bytes() == b"mine")
+    assert mine == ["LICENSE", "README.md.1.old", "vocab.txt.1.old"] and not list(out.glob("Some*"))
+
+
+def test_a_move_that_failed_half_way_ends_whole_even_if_the_output_was_removed(
+    source, text_file, tmp_path, monkeypatch
+):
+    def move(entry, place, real=shutil.move):
+        if place.name == "config.json":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(entry, place)
+
+    arguments = ["train", source, tmp_path / "out", *quick("train", text_file)]
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "move", move)
+        assert "It is safe" in commands.attempt(*arguments).err
+    shutil.rmtree(tmp_path / "out")
+    assert "now in" in commands.attempt(*arguments, "--resume").err
+    assert commands.scores(tmp_path / "out", text_file)["loss"] < 2 and len(list(tmp_path.iterdir())) == 1

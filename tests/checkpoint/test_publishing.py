@@ -79,15 +79,17 @@ def test_the_repository_matches_the_checkpoints_files_and_keeps_its_others(hub, 
         "adapter/adapter_config.json",
     ):
         (out / name).parent.mkdir(exist_ok=True)
-        (out / name).write_text("{}")
+        (out / name).write_text(json.dumps({"base_model_name_or_path": str(source)}))
     assert "notes.md, secret.py, training_args.bin" in commands.attempt("push", out, "user/a").err
     assert set(hub.repos["user/a"]) == checkpoint | {"adapter/adapter_config.json"}
 
-    hub.repos["user/a"] |= {"demo.png": b"", ".gitattributes": b"", "adapter_config.json": b"{}"}
+    assert not [name for name, content in hub.repos["user/a"].items() if str(source.parent).encode() in content]
+
+    hub.repos["user/a"] |= {"NOTICE": b"", "demo.png": b"", ".gitattributes": b"", "adapter_config.json": b"{}"}
     shutil.rmtree(out / "adapter")
     (out / "chat_template.jinja").unlink()
     commands.succeed("push", out, "user/a")
-    assert set(hub.repos["user/a"]) == checkpoint - {"chat_template.jinja"} | {"demo.png", ".gitattributes"}
+    assert set(hub.repos["user/a"]) == checkpoint - {"chat_template.jinja"} | {"NOTICE", "demo.png", ".gitattributes"}
 
 
 def test_private_refuses_a_public_repository_even_if_it_is_empty(hub, source, tmp_path):

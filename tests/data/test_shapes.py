@@ -1,5 +1,6 @@
 import csv
 import json
+import zipfile
 
 import commands
 import datasets
@@ -148,6 +149,13 @@ def test_tool_calls_reach_a_template_that_has_them(row):
         ("a.tsv", 'text\n"Go on\nsecond\nthe end"\n', "Line 2 opens a quote that line 4 closes"),
         ("a.csv", 'id,text\n1,"Go on\n2,second\n3,the end"\n', "Line 2 opens a quote that line 4 closes"),
         ("a.tsv", 'id\ttext\n1\tfirst\n2\t"Go" on\n', "Line 3 opens a quote"),
+        ("a.csv", 'id,text\na1,"Go on\na2,second\na3,the end"\n', "Line 2 opens"),
+        ("a.tsv", 'id\ttext\n1\t"Go on\n2\n3\tthe end"\n', "Line 2 opens"),
+        ("a.jsonl", '{"article": 17, "source": "The real text is here"}\n', "--text-column"),
+        ("a.jsonl", '{"text": "t-1", "dialog": [{"role": "user", "content": "a"}]}\n', "--text-column"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}], "response": "b"}\n', "has response beside"),
+        ("a.jsonl", '{"system": "a", "prompt": "b", "completion": "c"}\n', "has system beside"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "content": null, "parts": ["a"]}]}\n', "no content"),
         ("a.csv", "The cat went\nThe dog went\n", "--text-column"),
         ("a.jsonl", '{"text": "\\ud83d\\ude00 \\\\ud83d"}\n\n{"text": "\\ud83d"}\n', "Line 3 holds"),
         ("a.json", '[\n\n{"text": "a"},\n{"text": "\\uDE00"}]', "Line 4 holds"),
@@ -160,6 +168,33 @@ def test_what_is_in_doubt_is_named(tmp_path, name, content, cause):
     (tmp_path / name).write_text(content)
     with pytest.raises(TaperedError, match=cause):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"conversation": "chat-1", "turns": turns("a", "b")}, chat("a", "b")),
+        ({"conversation": "chat-1", "messages": turns("a", "b")}, chat("a", "b")),
+        ({"messages": 2, "body": "The text"}, "The text"),
+        ({"system_prompt": "s", "messages": turns("a", "b")}, "<system> s\n" + chat("a", "b")),
+        ({"prompt": repr(turns("a", "b")[:1]), "completion": repr(turns("a", "b")[1:])}, chat("a", "b")),
+    ],
+)
+def test_a_columns_name_counts_only_with_the_right_kind_of_value(row, text):
+    assert read([row]) == [text]
+
+
+def test_a_zip_is_read_as_the_file_in_it(tmp_path):
+    with zipfile.ZipFile(tmp_path / "archive.zip", "w") as archive:
+        archive.writestr("rows.csv", "id,text\n1,The cat\n")
+    assert read(tmp_path / "archive.zip") == ["The cat"]
+
+
+def test_a_template_that_drops_the_system_turn_is_refused():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(TaperedError, match="lose its system turn"):
+        read([{"system": "s", "messages": turns("a", "b")}], tokenizer)
 
 
 @pytest.mark.parametrize("column", ["sentence", "tweet"])
@@ -179,6 +214,7 @@ def test_each_command_says_what_it_read(source, tmp_path, command):
     )
     said = commands.attempt(command, source, *options, "--data", save(rows, tmp_path / "a.jsonl"), "--seq-len", 16).err
     assert f"40 rows (column conversations), {tokens:,} tokens" in said and repr(chat("The cat", "milk")) in said
+    assert "Not read: id" in said
 
 
 @pytest.mark.parametrize(

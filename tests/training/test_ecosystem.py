@@ -1,4 +1,5 @@
 import copy
+import sys
 import warnings
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -80,3 +82,23 @@ def test_the_train_command_runs_on_two_processes(source, text_file, tmp_path):
     printed = commands.process([*commands.TORCHRUN, "-m", "tapered", "train", source, tmp_path / "out", *options])
     assert printed.count("2 steps, 2,048 tokens") == 1
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.depth_sampler == "uniform"
+
+
+@pytest.mark.skipif(transformers.__version__ != "5.17.0", reason="there, only the first process loads the weights")
+def test_a_sharded_run_resumes(source, text_file, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--num_processes",
+        2,
+        "--use_fsdp",
+        "--fsdp_version",
+        2,
+    ]
+    command += ["--main_process_port", commands.free_port(), "--fsdp_reshard_after_forward", "true"]
+    command += [distributed_worker.__file__, "tapered", "train", source, tmp_path / "out", "--data", text_file]
+    command += ["--max_steps", 3, "--save_steps", 2, "--device", "cpu", "--resume"]
+    with pytest.raises(AssertionError, match="killed"):
+        commands.process(command, KILL_AT_STEP="2")
+    assert "3 steps" in commands.process(command, KILL_AT_STEP="0")
