@@ -26,11 +26,9 @@ from tapered.export.cutting import cut
 from tapered.inference.cost import depth_costs
 
 from . import served, two_stage
-from .llama_cpp import decoding_speeds
 from .measuring import append_run, hardware, read_runs, table
 
 TUNING = {"answers_only": True, "learning_rate": 5e-4, "per_device_train_batch_size": 16}
-KINDS = ("F16", "Q8_0", "Q4_0")
 CONTROL_SIZE = 0.5
 Arm = Callable[[Path], int | None]  # writes a checkpoint, and gives its parameters if some that it holds do not count
 
@@ -122,17 +120,6 @@ def quality_table(runs: dict[str, dict[str, Any]]) -> str:
     return table(["", "exact match", "over tuned", "loss", "parameters", "minutes", "threads"], rows)
 
 
-def serving_table(folders: list[Path], test: Path, scored: list[str]) -> str:
-    files = {(folder.name, kind): served.quantized(folder, kind) for kind in KINDS for folder in folders}
-    speeds = dict(zip(files, decoding_speeds(list(files.values())), strict=True))
-    rows = []
-    for (name, kind), file in files.items():
-        size, speed = file.stat().st_size, speeds[name, kind]
-        share = f"{100 * served.exact_match(file.with_name(name), file, test):.1f}" if kind in scored else ""
-        rows.append([name, kind, f"{size / 1e6:.1f}", f"{speed:.1f}", f"{speed / speeds['tuned', kind]:.2f}", share])
-    return table(["", "type", "MB", "tokens a second", "over tuned", "exact match"], rows)
-
-
 def plot(runs: dict[str, dict[str, Any]], path: str) -> None:
     axes, tuned = new_axes("exact match, in percent", "share of the tuned model's parameters"), runs["tuned"]
     ours = sorted(
@@ -157,7 +144,9 @@ def main() -> None:
     parser.add_argument("--heal-tokens", type=int, default=400_000)
     parser.add_argument("--work", type=Path, default=Path("runs/task"))
     parser.add_argument("--only", action="append", help="an arm to run, beside tuned (default: all)")
-    parser.add_argument("--score", action="append", choices=KINDS, help="types to score (default: Q8_0 and Q4_0)")
+    parser.add_argument(
+        "--score", action="append", choices=served.KINDS, help="types to score (default: Q8_0 and Q4_0)"
+    )
     parser.add_argument("--no-serving", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--plot", help="where to draw exact match against size")
     args = parser.parse_args()
@@ -175,9 +164,8 @@ def main() -> None:
     if args.plot:
         plot(runs, args.plot)
     if not args.no_serving:  # 2SSP's zeros would be timed as if they were weights
-        print(
-            serving_table([args.work / name for name in runs if name != "2ssp"], args.test, args.score or [*KINDS[1:]])
-        )
+        folders = [args.work / name for name in runs if name != "2ssp"]
+        print(served.serving_table(folders, args.test, args.work, args.score or served.KINDS[1:]))
 
 
 if __name__ == "__main__":

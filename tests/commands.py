@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+import urllib.request
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,8 +75,32 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def process(command, **environment):
+def process(command, errors="strict", **environment):
     command = [str(part) for part in command]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, errors=errors, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@contextlib.contextmanager
+def serving(command):
+    """Starts a server of OpenAI's kind on loopback, and yields a function that posts to it."""
+    port, opener = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(path, **body):
+        data, headers = json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
+        address = f"http://127.0.0.1:{port}/{'v1/' * bool(body)}{path}"
+        with opener.open(urllib.request.Request(address, data, headers), timeout=60) as response:
+            return json.load(response)
+
+    with subprocess.Popen([*map(str, command), "--host", "127.0.0.1", "--port", str(port)]) as server:
+        try:
+            for _ in range(900):
+                assert server.poll() is None, "the server stopped"
+                with contextlib.suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.1)
+            yield ask
+        finally:
+            server.kill()

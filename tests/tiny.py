@@ -18,6 +18,24 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+_LONGROPE |= {"short_factor": [1.0, 1.1, 1.2], "long_factor": [1.5, 2.0, 4.0]}
+LONGROPE = {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}
 
 _ATTENTION = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 _SLIDING = {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 3}
@@ -79,6 +97,15 @@ def tapered_model(family="llama", dwa="2x1", depth_sampler="uniform", exit_lens=
         for name, parameter in model.named_parameters():
             if name.endswith("offsets"):
                 parameter.normal_(std=0.2)
+    return model
+
+
+@torch.no_grad()
+def with_uneven_vectors(model):
+    """Norms and biases start alike, where one in another's place would go unseen."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or "norm" in name or ".ln_" in name:
+            parameter += 0.1 * torch.randn_like(parameter)
     return model
 
 

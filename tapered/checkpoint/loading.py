@@ -38,7 +38,7 @@ from .repository import Repository, read_json
 _RECOMPUTED = r".*\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)"
 
 
-def read_config(name: Name | Repository) -> PreTrainedConfig:
+def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreTrainedConfig:
     """The config of a folder or Hub repository, once it is known to describe a model that can be tapered."""
     files = Repository.of(name)
     path = files.folder if files.folder.is_file() else files.folder / CONFIG
@@ -54,7 +54,7 @@ def read_config(name: Name | Repository) -> PreTrainedConfig:
             check_supported(fields)
         cause = str(error.__cause__) if isinstance(error, StrictDataclassError) else first_line(error)
         raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error
-    check_supported(config.to_dict())
+    check_supported(config.to_dict() | ({"quantization_config": None} if may_be_quantised else {}))
     if not -config.vocab_size <= (getattr(config, "pad_token_id", None) or 0) < config.vocab_size:
         raise TaperedError(f"The config of {files} has a pad_token_id beyond its vocab_size. Correct {CONFIG}.")
     config.name_or_path = files.name
@@ -126,6 +126,8 @@ def load_model(
     for path in files.fetch(GENERATION, decisive=[GENERATION]).values():
         read_json(path)
     files.fetch_weights()
+    if is_quantised := bool(getattr(config, "quantization_config", None)):  # its layers cannot be rebuilt afterwards
+        config = as_tapered_config(config)
     try:
         with quiet():
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -138,6 +140,8 @@ def load_model(
             )
     except (SafetensorError, pickle.UnpicklingError, EOFError, OSError) as error:
         raise TaperedError(f"The weights of {files} are missing or truncated: {first_line(error)} {fix}") from error
+    except ImportError as error:
+        raise TaperedError(f"{files} needs another package: {first_line(error)} Install it.") from error
     except MemoryError:
         raise
     except Exception as error:  # each layer checks the config in its own way
@@ -152,7 +156,7 @@ def load_model(
             raise TaperedError(problem)
         warnings.warn(problem, stacklevel=2)
     model.name_or_path = files.name
-    return rebuild(model, as_tapered_config(model.config))
+    return model if is_quantised else rebuild(model, as_tapered_config(model.config))
 
 
 def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable[str]) -> str | None:
@@ -199,6 +203,7 @@ def load_weights(cls: type[Model], config: Config, weights: dict[str, torch.Tens
     """A `cls` that holds these very tensors, with the dtype, name and generation config of the model `like`."""
     with quiet():
         model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=like.dtype)
+    model._weight_conversions = None  # so that it is saved under the names of the family's files, not its modules
     model.generation_config = copy.deepcopy(like.generation_config)
     model.name_or_path = model.config.name_or_path = like.name_or_path
     return model

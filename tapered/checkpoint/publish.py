@@ -96,8 +96,9 @@ def push(folder: Name, repo: str, private: bool = False) -> str:
 
 def _check_checkpoint(folder: Path, files: list[str]) -> None:
     """What does not load here will not load for anyone."""
-    read_config(folder) if ADAPTER_CONFIG in files else load_model(folder)
     steps = read_history(folder / HISTORY) if HISTORY in files else []
+    if not steps or steps[-1].options.get("format", "transformers") == "transformers":  # another runtime's does not
+        read_config(folder) if ADAPTER_CONFIG in files else load_model(folder)
     if steps and steps[-1].weights != weights_digest(folder):
         warnings.warn(
             f"The weights in {folder} changed after its card was written, so its figures are stale. For a card that "

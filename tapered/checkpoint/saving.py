@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,13 +41,13 @@ def any_generation_config(model: PreTrainedModel) -> Iterator[None]:
         model.generation_config = settings
 
 
+def writing(folder: Path, tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    size = sum(tensor.nbytes for tensor in tensors)
+    return waiting("Writing the weights", lambda: sum(file.stat().st_size for file in folder.glob("*")) / size)
+
+
 def save_weights(model: PreTrainedModel, folder: Path) -> None:
-    size = sum(parameter.nbytes for parameter in model.parameters())
-
-    def share_written() -> float:
-        return sum(file.stat().st_size for file in folder.glob("*")) / size
-
-    with quiet(), any_generation_config(model), waiting("Writing the weights", share_written):
+    with quiet(), any_generation_config(model), writing(folder, model.parameters()):
         model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
 
 
@@ -72,11 +72,13 @@ class Writer:
         with tempfile.TemporaryDirectory() as folder:
             self.add_tokenizer(Path(folder), config)
 
-    def write(self, model: PreTrainedModel, folder: Path, step: Step) -> None:
+    def write(self, model: PreTrainedModel, folder: Path, step: Step, amend: Callable[[], list[str]] = list) -> None:
+        """`amend` may change the files before they are checked, and returns notes of that."""
         folder.mkdir(exist_ok=True)
         notes = self.add_tokenizer(folder, model.config)
         save_weights(model, folder)
         self.add_generation_config(folder, model.generation_config)
+        notes += amend()
         check_saved(model, folder)
         step.figures["parameters_after"] = sum(parameter.numel() for parameter in model.parameters())
         self.add_papers(folder, model.config, replace(step, notes=step.notes + notes))
@@ -133,8 +135,9 @@ class Writer:
         self.origin.copy_legal_files(folder)
 
 
-def update_json(path: Path, changes: dict[str, Any]) -> None:
-    path.write_text(json.dumps(read_json(path) | changes, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+def update_json(path: Path, changes: dict[str, Any], removed: Iterable[str] = ()) -> None:
+    fields = {name: value for name, value in (read_json(path) | changes).items() if name not in removed}
+    path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _behaviour(tokenizer: Tokenizer) -> tuple[Any, ...]:
@@ -154,6 +157,10 @@ def check_saved(model: PreTrainedModel, folder: Path) -> None:
     for name in progress("Checking the result", sorted(ours.keys() & theirs.keys()), unit="tensor", delay=2):
         if not same_bits(ours[name], theirs[name]):
             differing.append(name)
+    refuse_differences(differing)
+
+
+def refuse_differences(differing: list[str]) -> None:
     if differing:
         raise TaperedError(
             f"The result did not load back as it was written: {differing[0]} differs. Nothing was replaced. "

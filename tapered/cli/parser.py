@@ -177,8 +177,10 @@ def _add_generate(commands: Commands) -> None:
 
 def _add_export(commands: Commands) -> None:
     out = "the folder to write, or for gguf the file"
+    formats = "gguf is for llama.cpp, and decilm for vLLM (default: gguf if OUT ends in .gguf, else transformers)"
     parser = _command(commands, "export", "write a checkpoint for runtimes that know nothing of tapered", out)
-    parser.add_argument("--format", choices=("transformers", "gguf"), help="(default: gguf if OUT ends in .gguf)")
+    parser.add_argument("--format", choices=("transformers", "gguf", "decilm", "mlx"), help=formats)
+    parser.add_argument("--quantize", metavar="TYPE", help="for gguf: Q8_0, or with llama.cpp on PATH any of its types")
     parser.add_argument("--depth", type=_whole, metavar="K", help="keep K layers (default: the model's own depth)")
 
 

@@ -1,17 +1,27 @@
 """`tapered export`."""
 
+import shlex
+from dataclasses import asdict
 from pathlib import Path
 
 from ..aliases import Name
-from ..checkpoint.history import Step
+from ..checkpoint.card import task_rows
+from ..checkpoint.history import Step, public_name
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..errors import TaperedError
-from .cutting import cut
-from .gguf_weights import architecture_for, write_gguf
-from .stock import padded
+from .cutting import cut, cut_config
+from .decilm import as_decilm, check_decilm
+from .gguf_architectures import architecture_for
+from .gguf_quantizing import checked_type
+from .gguf_weights import write_gguf
+from .mlx import as_mlx, check_mlx
+from .stock import check_stock, write_padded
+
+# Each refuses, from the config of the exit, what its format cannot hold.
+_CHECKS = {"transformers": check_stock, "gguf": architecture_for, "decilm": check_decilm, "mlx": check_mlx}
 
 
 def export(
@@ -20,41 +30,64 @@ def export(
     *,
     format: str | None = None,
     depth: int | None = None,
+    quantize: str | None = None,
     overwrite: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
     command: str | None = None,
 ) -> str:
-    """Write one exit of a checkpoint as a stock folder or a GGUF file. Returns an account of what changed.
+    """Write one exit of a checkpoint for another runtime. Returns what changed, and last the command that serves it.
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
         out: The folder or file to write, which `overwrite` allows to exist.
-        format: "transformers" or "gguf". By default, a name that ends in .gguf gets GGUF.
+        format: "transformers", "gguf", "decilm" or "mlx". By default, a name that ends in .gguf gets GGUF.
         depth: The layers to keep. The default is the model's own depth.
-        command: What the card gives as the way to make it again.
+        quantize: For GGUF, one of llama.cpp's types, such as "Q8_0".
+        command: What the card gives as the way to make it again, in place of the options.
     """
     format = format or ("gguf" if Path(out).suffix.lower() == ".gguf" else "transformers")
-    if format not in ("transformers", "gguf"):
-        raise TaperedError(f"format is {format!r}. Use transformers or gguf.")
-    is_gguf, source = format == "gguf", Source(name, None, revision, subfolder, whole=True)
-    path, depth = (
-        check_output(out, [source.files.folder], overwrite, is_file=is_gguf),
-        chosen_depth(source.config, depth),
-    )
-    if is_gguf:
-        architecture_for(source.config)
-    writer = Writer(source, source.tokenizer if is_gguf else source.find_tokenizer(), source.files, out)
-    step = Step.of("export", source.files, {"depth": depth}, command)
+    if format not in _CHECKS:
+        raise TaperedError(f"format is {format!r}. Use one of: {', '.join(_CHECKS)}.")
+    if quantize is not None and format != "gguf":
+        raise TaperedError("--quantize is for GGUF. End OUT in .gguf, or use the other runtime's own quantiser.")
+    quantize = None if quantize is None else checked_type(quantize)
+    source = Source(name, None, revision, subfolder, whole=True)
+    path = check_output(out, [source.files.folder], overwrite, is_file=format == "gguf")
+    depth = chosen_depth(source.config, depth)
+    _CHECKS[format](cut_config(source.config, depth))
+    writer = Writer(source, source.tokenizer if format == "gguf" else source.find_tokenizer(), source.files, out)
+    step = Step.of("export", source.files, {"format": format, "depth": depth, "quantize": quantize}, command)
+    step.changes_outputs = depth != chosen_depth(source.config, None) or quantize is not None
     with staged(path, overwrite) as result:
-        model, step.notes = cut(source.model, depth)
-        step.changes_outputs = depth != chosen_depth(source.config, None)
-        source.model.warn_if_untrained(depth)
-        if is_gguf:
-            step.notes.append(write_gguf(model, writer.tokenizer, writer.origin.metadata, result))
-        else:
-            model, cost = padded(model, result.parent)
-            step.notes.append(cost)
-            writer.write(model, result, step)
-        del model
-    return "\n".join([*step.notes, f"Wrote {Path(out)}"])
+        serving = _write(source, writer, step, result)
+    if format == "gguf":
+        step.notes.append(f"The file takes {path.stat().st_size / 1e6:,.1f} MB.")
+    if (task := task_rows(writer.origin.steps)) and not task["is_chat"]:
+        step.notes.append("It learned its task with no chat template, so send prompts to /v1/completions.")
+    shown = str(Path(out)) if not str(out).startswith("-") else f"./{out}"
+    return "\n".join([*step.notes, f"Wrote {shown}. Serve it with:", serving.format(shlex.quote(shown))])
+
+
+def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
+    """Returns the command that serves it, with {} for its path."""
+    format, depth = step.options["format"], step.options["depth"]
+    model, step.notes = cut(source.model, depth)
+    source.model.warn_if_untrained(depth)
+    if format == "transformers":
+        write_padded(model, writer, result, step)
+        return "vllm serve {}"
+    if format == "gguf":  # one file, so it holds the papers too
+        papers = writer.origin.metadata | {
+            "name": public_name(source.files.name),
+            "history": [asdict(each) for each in (*source.earlier_steps(), step)],
+            "legal_texts": {f.name: f.read_text("utf-8", "replace") for f in writer.origin.legal_files},
+        }
+        step.notes.append(
+            write_gguf(model, writer.tokenizer, papers, result, step.options.get("quantize"), result.parent)
+        )
+        return "llama-server -m {}"
+    foreign = as_decilm(model) if format == "decilm" else as_mlx(model)
+    step.notes.append(foreign.note)
+    foreign.write(model, writer, result, step)
+    return foreign.command

@@ -1,10 +1,18 @@
 """One exit of a model as a model of its own, with no DWA and no lens."""
 
-from ..aliases import Model
+from ..aliases import Config, Model
 from ..checkpoint.loading import load_weights
 from ..configuration.families import model_class
 from ..configuration.sizes import with_layers
 from ..errors import TaperedError
+
+
+def cut_config(source: Config, depth: int) -> Config:
+    config = with_layers(source, range(depth))
+    config.tie_word_embeddings &= not (source.exit_lens and depth < source.num_hidden_layers)
+    config.exit_lens = False
+    config.dwa_dilation = config.dwa_period = config.exit_depth = config.depth_sampler = None
+    return config
 
 
 def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
@@ -15,17 +23,17 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
     if body.dwa is not None:
         if any(body.dwa.offsets[slice(*span)].any() for at, span in body.dwa.spans.items() if at <= depth):
             raise TaperedError(
-                "This model has trained DWA weights, and no other runtime can average over depth. "
-                "Run it through transformers, or export a model trained without DWA."
+                "This model has trained DWA weights, and no other format can average over depth. "
+                "Serve it as it is: vllm serve MODEL --trust-remote-code"
             )
         notes.append("DWA is left out: up to this depth it is still the identity.")
     if source.depth_sampler is not None:
         notes.append("The depth sampler is left out: it only acts in training.")
 
-    config = with_layers(source, range(depth))
-    config.exit_lens = False
-    config.dwa_dilation = config.dwa_period = config.exit_depth = config.depth_sampler = None
+    if not model.has_usable_exit(depth):
+        notes.append(f"The exit at depth {depth} was neither trained nor fitted, so expect it to predict badly.")
 
+    config = cut_config(source, depth)
     gone = (
         f"{prefix}.dwa.",
         f"{prefix}.lens.",
@@ -37,7 +45,6 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
         name = next(f"{name}.weight" for name, module in model.named_modules() if module is head)
         weight = weights[name].float()
         weights[name] = (weight + weight @ body.lens.offsets[depth - 1].detach().float()).to(model.dtype)
-        config.tie_word_embeddings = False
         untied = ", which no longer shares the embeddings' weights" if source.tie_word_embeddings else ""
         notes.append(f"This exit's lens is folded into the head{untied}.")
     if body.lens is not None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ..aliases import Tokenizer
@@ -15,10 +16,12 @@ _SPLITTING_RULES = {
     (_WORDS % r"\p{N}{1,3}",): "llama-bpe",
     (_WORDS % r"\p{N}",): "qwen2",
 }
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _UNKNOWN = "llama.cpp has no rule that splits text as this tokenizer does. Use --format transformers."
 
 
-def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
+def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int, stops: Sequence[int] = ()) -> None:
+    """`stops` are the tokens at which transformers stops, if they are not just the tokenizer's end token."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     model = spec["model"]
     if model["type"] != "BPE":
@@ -44,9 +47,10 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     added = tokenizer.added_tokens_decoder
     writer.add_token_types([_kind(by_id.get(i), added.get(i), model["byte_fallback"]) for i in range(vocab_size)])
 
-    for role in ("bos", "eos", "unk", "pad"):
+    for role in ("bos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{role}_token_id")) is not None:
             getattr(writer, f"add_{role}_token_id")(index)
+    _add_stops(writer, list(dict.fromkeys(stops)) or [tokenizer.eos_token_id], tokenizer.eos_token_id)
     sample = tokenizer("a").input_ids
     writer.add_add_bos_token(sample[0] == tokenizer.bos_token_id)
     writer.add_add_eos_token(sample[-1] == tokenizer.eos_token_id)
@@ -54,6 +58,17 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
         template = [{"name": name, "template": text} for name, text in template.items()]
     if template:
         writer.add_chat_template(template)
+
+
+def _add_stops(writer: Any, stops: list[int], end: int | None) -> None:
+    """The format has no list. It has some roles, at each of which llama.cpp stops."""
+    if len(stops) > len(_STOP_ROLES):
+        fix = "Shorten eos_token_id in generation_config.json."
+        raise TaperedError(f"This model has {len(stops)} end tokens, and GGUF has room for {len(_STOP_ROLES)}. {fix}")
+    # The first is also the template's `eos_token`.
+    for role, token in zip(_STOP_ROLES, sorted(stops, key=lambda token: token != end), strict=False):
+        if token is not None:
+            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
 
 
 def _splitting_rule(spec: dict[str, Any]) -> str:

@@ -1,112 +1,99 @@
-"""A GGUF file with each layer's real width, in one of the two llama.cpp architectures that read such a list."""
+"""A GGUF file, with each layer's real width where llama.cpp reads such a list."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..aliases import Config, Model, Tokenizer
-from ..errors import TaperedError, require
+from ..aliases import Model, Tokenizer
+from ..checkpoint.saving import refuse_differences
+from ..conversion.cutting.resizing import grow_layers
+from ..conversion.streaming import WeightStore
+from ..data.examples import stop_tokens
+from ..errors import require
+from ..progress import progress
+from .gguf_architectures import Architecture, add_settings, architecture_for, choose_architecture, context_length
+from .gguf_quantizing import BLOCK, OWN_TYPES, encoded, padded_width, quantize_file
+from .gguf_tensors import gguf_tensors
 from .gguf_vocabulary import add_vocabulary
+from .layouts import own_tensors, rope_type
 
-_ARCHITECTURES = {"llama": "deci", "mistral": "deci", "qwen2": "deci", "qwen3": "openelm"}
-_ROPE_TYPES = {"deci": ("default", "linear", "llama3"), "openelm": ("default",)}
-_LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+__all__ = ["architecture_for", "write_gguf"]
+
+_PAPERS = {"license": "general.license", "license_name": "general.license.name", "license_link": "general.license.link"}
+_PAPERS |= {"name": "general.name", "legal_texts": "tapered.legal_texts", "history": "tapered.history"}
 
 
-def architecture_for(config: Config) -> str:
-    """llama.cpp's name for the architecture that runs this model exactly."""
-    fix = "Use --format transformers."
-    family = config.family.model_type
-    if family not in _ARCHITECTURES:
-        raise TaperedError(
-            f"llama.cpp has a width for each layer only for {', '.join(_ARCHITECTURES)}, not {family}. {fix}"
-        )
-    architecture, rope = _ARCHITECTURES[family], config.rope_parameters
-    window = getattr(config, "sliding_window", None)
-    slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
-    lacking = {
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-        f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in _ROPE_TYPES[architecture],
-        "sliding-window attention": slides and window is not None and window < config.max_position_embeddings,
-        "attention biases": architecture == "openelm" and config.attention_bias,
-        "separate head, which an untied model or a folded lens needs": architecture == "openelm"
-        and not config.tie_word_embeddings,
-    }
-    for feature, is_used in lacking.items():
-        if is_used:
-            raise TaperedError(f"This model needs what llama.cpp's {architecture} architecture lacks: {feature}. {fix}")
-    return architecture
+@torch.no_grad()
+def write_gguf(
+    model: Model,
+    tokenizer: Tokenizer,
+    metadata: dict[str, Any],
+    path: Path,
+    quantize: str | None = None,
+    work: Path | None = None,
+) -> str:
+    """Returns what llama.cpp makes of it. `quantize` is a checked type, and `work` a folder for the files between."""
+    config, store = model.config, WeightStore(work)
+    choice = choose_architecture(config)
+    widths = [padded_width(width if choice.has_widths else max(config.widths), quantize) for width in config.widths]
+    grow_layers(model, widths, store, trainable=False)
+    real = own_tensors(model)
+    tensors = real | store.tensors
+
+    plain = path if quantize in (None, *OWN_TYPES) else (work or path.parent) / f"{path.name}.plain"
+    kind = quantize if quantize in OWN_TYPES else {torch.bfloat16: "BF16", torch.float16: "F16"}.get(model.dtype, "F32")
+    gguf = require("gguf", extra="gguf")
+    writer = gguf.GGUFWriter(plain, choice.name)
+    for name in _PAPERS.keys() & metadata.keys():
+        writer.add_string(_PAPERS[name], value if isinstance(value := metadata[name], str) else json.dumps(value))
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    add_settings(writer, config, choice, widths)
+    add_vocabulary(writer, tokenizer, config.vocab_size, stop_tokens(model.generation_config))
+
+    def data(title: str) -> Iterator[tuple[str, np.ndarray, Any]]:
+        named = progress(title, gguf_tensors(model, tensors, choice), total=len(tensors), unit="tensor", delay=2)
+        return ((name, *encoded(name, tensor, kind)) for name, tensor in named)
+
+    _write(writer, data)
+    saved = {tensor.name: tensor.data for tensor in gguf.GGUFReader(plain).tensors}
+    refuse_differences([name for name, array, _ in data("Checking") if saved[name].tobytes() != array.tobytes()])
+    if quantize is not None and plain != path:
+        quantize_file(plain, path, quantize)
+        refuse_differences(sorted(saved.keys() ^ {tensor.name for tensor in gguf.GGUFReader(path).tensors}))
+    counts = [sum(tensor.numel() for tensor in group.values()) for group in (real, tensors)]
+    return "\n".join(_describe(model, choice, widths, *counts))
 
 
-def write_gguf(model: Model, tokenizer: Tokenizer, metadata: dict[str, Any], path: Path) -> str:
-    gguf, config = require("gguf", extra="gguf"), model.config
-    architecture, head_size = architecture_for(config), model.base_model.decoder_layers[0].self_attn.head_dim
-    writer = gguf.GGUFWriter(path, architecture)
-    if isinstance(licence := metadata.get("license"), str):
-        writer.add_license(licence)
-    kinds = {torch.bfloat16: "MOSTLY_BF16", torch.float16: "MOSTLY_F16"}
-    writer.add_file_type(gguf.LlamaFileType[kinds.get(model.dtype, "ALL_F32")])
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.widths)
-    writer.add_head_count([config.num_attention_heads] * config.num_hidden_layers)
-    writer.add_head_count_kv([config.num_key_value_heads] * config.num_hidden_layers)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    add_vocabulary(writer, tokenizer, config.vocab_size)
-
-    for name, tensor in _tensors(model, architecture, head_size):
-        tensor = (tensor.float() if tensor.ndim == 1 else tensor).detach().contiguous()  # llama.cpp adds in float32
-        if tensor.dtype == torch.bfloat16:  # numpy has no such type
-            writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(name, tensor.numpy())
+def _write(writer: Any, data: Callable[[str], Iterator[tuple[str, np.ndarray, Any]]]) -> None:
+    """In two passes, since the header lists every tensor, and memory is to hold only one."""
+    for name, array, kind in data("Measuring"):
+        writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes, raw_dtype=kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        writer.write_ti_data_to_file()
+        for _, array, _ in data("Writing"):
+            writer.write_tensor_data(array)
     finally:
         writer.close()
-    return f"llama.cpp runs it as its {architecture} architecture, with the real widths and no padding."
 
 
-def _tensors(model: Model, architecture: str, head_size: int) -> Iterator[tuple[str, torch.Tensor]]:
-    body, config = model.base_model, model.config
-    yield "token_embd.weight", body.embed_tokens.weight
-    yield "output_norm.weight", body.norm.weight
-    if not config.tie_word_embeddings:
-        yield "output.weight", model.lm_head.weight
-    if config.rope_parameters["rope_type"] != "default":  # stored as what each frequency is divided by
-        plain = config.rope_parameters["rope_theta"] ** (-torch.arange(0, head_size, 2) / head_size)
-        yield "rope_freqs.weight", plain / body.rotary_emb.inv_freq
-    for index, layer in enumerate(body.decoder_layers):
-        named = {}
-        for name, tensor in layer.state_dict().items():
-            module, _, kind = name.rpartition(".")
-            named[f"{_LAYER_NAMES[module]}.{kind}"] = tensor
-        if architecture == "openelm":
-            named["attn_qkv.weight"] = torch.cat([named.pop(f"attn_{part}.weight") for part in "qkv"])
-        for name, tensor in named.items():
-            # deci rotates neighbouring channels, where transformers pairs the two halves of a head.
-            if name.startswith(("attn_q.", "attn_k.")):
-                tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-            yield f"blk.{index}.{name}", tensor
+def _describe(model: Model, choice: Architecture, widths: Sequence[int], real: int, stored: int) -> Iterator[str]:
+    config, cost = model.config, f"{real:,} -> {stored:,} parameters ({stored / real - 1:+.1%})"
+    runs = f"llama.cpp runs it as its {choice.name} architecture"
+    if real == stored:
+        yield f"{runs}, with the real widths and no padding."
+    elif choice.has_widths:
+        yield f"{runs}, with the real widths padded to whole blocks of {BLOCK} or more, for quantising: {cost}."
+    else:
+        yield f"{runs}, which has one width, so every MLP is padded with zeros to {widths[0]}: {cost}."
+    if (context := context_length(config, choice)) < config.max_position_embeddings:
+        yield f"It has no sliding window there, so the context is the window's {context:,} tokens. Do not raise it."
+    if rope_type(config) == "longrope":
+        short = config.rope_parameters["original_max_position_embeddings"]
+        yield f"llama.cpp picks RoPE's factors by the context, not the text. For short texts, give it -c {short}."

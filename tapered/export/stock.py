@@ -5,12 +5,42 @@ from pathlib import Path
 import torch
 import transformers
 
-from ..aliases import Model
+from ..aliases import Config, Model
+from ..checkpoint.contents import CONFIG
+from ..checkpoint.history import Step
 from ..checkpoint.loading import load_weights
-from ..checkpoint.saving import save_weights
+from ..checkpoint.saving import Writer, save_weights, update_json
 from ..configuration.counting import count_parameters
 from ..conversion.cutting.resizing import grow_layers
 from ..conversion.streaming import WeightStore
+from ..errors import TaperedError
+from .layouts import rope_type
+from .portable import make_tokenizer_portable, older_fields
+
+
+def check_stock(config: Config) -> None:
+    """A hybrid's cache counts tokens in its attention layers, and RWKV's first weights divide by its depth less one."""
+    kinds = getattr(config, "layer_types", None) or ["attention"]
+    if all(kind in ("linear_attention", "mamba") for kind in kinds) or (
+        config.family.model_type == "rwkv" and config.num_hidden_layers == 1
+    ):
+        raise TaperedError(
+            f"transformers cannot run a {config.family.model_type} model of only its first {config.num_hidden_layers} "
+            "layers. Give a larger --depth, or set exit_depth on the tapered model."
+        )
+
+
+def write_padded(model: Model, writer: Writer, folder: Path, step: Step) -> None:
+    stock, cost = padded(model, folder.parent)
+    step.notes.append(cost)
+    if rope_type(stock.config) == "longrope":
+        stock.config.rope_parameters["type"] = "longrope"  # as it will be once it is read from the older fields
+
+    def for_older_readers() -> list[str]:
+        update_json(folder / CONFIG, older_fields(stock.config))
+        return make_tokenizer_portable(folder)
+
+    writer.write(stock, folder, step, for_older_readers)
 
 
 def write_stock(model: Model, folder: Path, work: Path) -> tuple[transformers.PreTrainedConfig, str]:

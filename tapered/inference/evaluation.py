@@ -1,5 +1,6 @@
 """`tapered eval`."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterable
@@ -8,18 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.loading import chosen_depth
-from ..checkpoint.source import Source
 from ..data import DataLike, Tokens, read_examples, tokenize, window_length
 from ..data.examples import IGNORED
-from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count
 from ..progress import progress
-from .cost import depth_costs
+from .cost import depth_costs, empty_model
 from .exact_match import score_answers
 from .losses import aulb, exit_losses, perplexity
+from .scored import Scored
 
 _BATCH_TOKENS = 2048
 
@@ -67,7 +68,7 @@ class Evaluation:
 
 
 def evaluate(
-    name: Name,
+    name: Name | PreTrainedModel,
     data: DataLike,
     *,
     answers_only: bool = False,
@@ -78,53 +79,58 @@ def evaluate(
     dtype: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Evaluation:
     """Score a stock or tapered checkpoint on `data`.
 
     Args:
-        name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
+        name: A Hub name, a folder, or a model in memory. It may be quantised. A name takes `revision` and `subfolder`.
+        tokenizer: Needed only for a model that has none at its `name_or_path`.
         answers_only: Keep rows apart, score only their completions or assistant turns, and measure exact match.
         depth: An exit, or "all" for each of them from one pass. The default is the model's own depth.
         samples: Read this many evenly spaced windows of `seq_len` tokens, or rows, and not all.
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
-    source = Source(name, pick_dtype(dtype, torch.float32), revision, subfolder)
-    config, place = source.config, pick_device(device)
+    loading = {"device": device, "dtype": dtype, "revision": revision, "subfolder": subfolder}
+    subject = Scored(name, tokenizer, loading)
+    config, tokenizer, stack = subject.config, subject.tokenizer, contextlib.ExitStack()
     chosen = chosen_depth(config, None if depth == "all" else depth)
     depths = range(1, config.num_hidden_layers + 1) if depth == "all" else [chosen]
-    samples, tokenizer = None if samples is None else check_count("samples", samples), source.tokenizer
+    samples = None if samples is None else check_count("samples", samples)
 
     def load() -> Model:  # after the data, whose faults show sooner
-        if depth != "all":
-            source.model.warn_if_untrained(chosen)
-        return source.model.to(place)
+        model = stack.enter_context(subject.model(needs_exits=depths[0] < config.num_hidden_layers))
+        if depth != "all" and hasattr(model, "warn_if_untrained"):
+            model.warn_if_untrained(chosen)
+        return model
 
     answers: dict[str, Any] = {}
-    if answers_only:
-        read = read_examples(data, tokenizer, config, seq_len)
-        rows = read.spread(samples)
-        scores = score_answers(load(), rows, tokenizer, chosen, depths, place)
-        if unknown := rows.unknown_ends(source.model.generation_config):
-            warnings.warn(
-                f"These answers end with token {unknown[0]}, which exact match takes as the end, and generation will "
-                "not stop at. Add it to eos_token_id in generation_config.json.",
-                stacklevel=2,
-            )
-        losses, cut_rows = scores.losses, len(rows) - len(scores.matches) + read.left_out
-        answers = {"exact_match": scores.exact_match, "exact_match_error": scores.standard_error}
-        answers |= {"rows": len(scores.matches), "cut_rows": cut_rows}
-        scored = (labels[labels != IGNORED] for labels in (rows[index]["labels"] for index in range(len(rows))))
-    else:
-        length = window_length(seq_len, config)
-        tokens = tokenize(data, tokenizer, config.vocab_size)
-        groups = _window_starts(tokens, length := min(length, len(tokens)), samples)
-        model = load()
-        batches = (tokens.windows(group, length) for group in progress("Scoring", groups, unit="batch"))
-        losses = exit_losses(model, batches, depths)
-        scored = (tokens.window(start, length)[1:] for group in groups for start in group)
+    with stack:
+        if answers_only:
+            read = read_examples(data, tokenizer, config, seq_len)
+            rows = read.spread(samples)
+            scores = score_answers(model := load(), rows, tokenizer, chosen, depths, model.device)
+            if unknown := rows.unknown_ends(model.generation_config):
+                warnings.warn(
+                    f"These answers end with token {unknown[0]}, which exact match takes as the end, and generation "
+                    "will not stop at. Add it to eos_token_id in generation_config.json.",
+                    stacklevel=2,
+                )
+            losses, cut_rows = scores.losses, len(rows) - len(scores.matches) + read.left_out
+            answers = {"exact_match": scores.exact_match, "exact_match_error": scores.standard_error}
+            answers |= {"rows": len(scores.matches), "cut_rows": cut_rows}
+            scored = (labels[labels != IGNORED] for labels in (rows[index]["labels"] for index in range(len(rows))))
+        else:
+            length = window_length(seq_len, config)
+            tokens = tokenize(data, tokenizer, config.vocab_size)
+            groups = _window_starts(tokens, length := min(length, len(tokens)), samples)
+            model = load()
+            batches = (tokens.windows(group, length) for group in progress("Scoring", groups, unit="batch"))
+            losses = exit_losses(model, batches, depths)
+            scored = (tokens.window(start, length)[1:] for group in groups for start in group)
     if not all(map(math.isfinite, losses.values())):
         raise TaperedError("The loss is not finite. Try --dtype float32, and check the weights for NaN.")
-    costs, (count, size) = depth_costs(source.model), _tokens_and_bytes(scored, tokenizer)
+    costs, (count, size) = depth_costs(empty_model(config)), _tokens_and_bytes(scored, tokenizer)
     return Evaluation(
         depth=chosen,
         loss=losses[chosen],

@@ -29,13 +29,18 @@ def exit_scores(
     model: Model, ids: torch.Tensor, labels: torch.Tensor, depths: Sequence[int]
 ) -> dict[int, tuple[float, torch.Tensor]]:
     """For each exit, the summed loss of the labels that are not ignored, and the likeliest token in place of each."""
-    depth_pass, scored = model.base_model.new_pass(max(depths), keep=depths), labels[:, 1:] != IGNORED
-    model.base_model(ids, depth_pass=depth_pass, use_cache=False)
+    body, scored = model.base_model, labels[:, 1:] != IGNORED
+    if hasattr(body, "new_pass"):
+        body(ids, depth_pass=(depth_pass := body.new_pass(max(depths), keep=depths)), use_cache=False)
+        kept, read = depth_pass.states, model.exit_logits
+    else:  # a stock model, which has only its full depth
+        kept, read = {max(depths): model(ids, use_cache=False).logits}, lambda state, depth: state
     scores = {}
     for depth in depths:
-        states, targets, loss, likeliest = depth_pass.states[depth][:, :-1][scored], labels[:, 1:][scored], 0.0, []
+        states, targets = kept[depth][:, :-1][scored.to(kept[depth].device)], labels[:, 1:][scored]
+        loss, likeliest = 0.0, []
         for rows, wanted in zip(states.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
-            logits = model.exit_logits(rows, depth).float()
+            logits = read(rows, depth).to(wanted.device, torch.float32)
             loss += nn.functional.cross_entropy(logits, wanted, reduction="sum").item()
             likeliest.append(logits.argmax(-1))
         scores[depth] = loss, torch.cat(likeliest)

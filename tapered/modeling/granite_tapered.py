@@ -12,6 +12,10 @@ from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 class TaperedGraniteConfig(TaperedConfigMixin, GraniteConfig):
     family = Family("granite", "Granite", scale_logits=lambda logits, config: logits / config.logits_scaling)
 
+    @property
+    def logit_scale(self) -> float:  # vLLM applies the head itself, and scales by this
+        return 1 / self.logits_scaling
+
 class GraniteDecoderLayer(TaperedLayerMixin, stock.GraniteDecoderLayer): ...
 class TaperedGraniteModel(TaperedModelMixin, stock.GraniteModel): ...
 class TaperedGraniteForCausalLM(TaperedCausalLMMixin, stock.GraniteForCausalLM, GenerationMixin): ...

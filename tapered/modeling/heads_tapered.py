@@ -1,9 +1,11 @@
 """Stock heads on a tapered base model."""
 
+import contextlib
 import warnings
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import Cache
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
@@ -42,6 +44,8 @@ class TaperedCausalLMMixin(TaperedHeadMixin):
         super().__init_subclass__()
         names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         names[cls.__name__] = cls.__name__  # Trainer's label smoothing shifts the labels only for the names in here
+        with contextlib.suppress(TypeError):  # `transformers serve` looks it up in one of several copies of the module
+            setattr(type(transformers), cls.__name__, cls)
         # Some families store a weight under another name than the module's. Files keep the stock name.
         if renamings := get_checkpoint_conversion_mapping(names[cls.config_class.family.model_type]):
             register_checkpoint_conversion_mapping(cls.__name__, renamings, overwrite=True)
@@ -85,11 +89,20 @@ class TaperedCausalLMMixin(TaperedHeadMixin):
             kwargs["loss_watch"].watch_loss(outputs.loss)
         return self._as_asked(outputs, return_dict)
 
-    def warn_if_untrained(self, depth: int) -> None:
-        """Warn, once for each model, of an exit that has no lens and that no depth sampler has trained."""
+    def generate_batch(self, *args: Any, exit_depth: int | None = None, **kwargs: Any) -> Any:
+        """The stock call passes no options on to the model, so the config holds the depth meanwhile."""
+        usual, self.config.exit_depth = self.config.exit_depth, self.base_model.resolve_depth(exit_depth)
+        try:
+            return super().generate_batch(*args, **kwargs)
+        finally:
+            self.config.exit_depth = usual
+
+    def has_usable_exit(self, depth: int) -> bool:
         is_trained = can_draw(self.config.depth_sampler, depth) and not self.config.depth_sampler_unused
-        is_usable = depth >= len(self.base_model.decoder_layers) or self.config.exit_lens or is_trained
-        if not is_usable and "_warned" not in vars(self):
+        return depth >= len(self.base_model.decoder_layers) or self.config.exit_lens or is_trained
+
+    def warn_if_untrained(self, depth: int) -> None:
+        if not self.has_usable_exit(depth) and "_warned" not in vars(self):  # once for each model
             self._warned = True
             fix = "Fit it with `tapered convert --schedule keep --exit-lens`, or train with depth_sampler set."
             warnings.warn(f"The exit at depth {depth} was neither trained nor fitted. {fix}", stacklevel=1)

@@ -173,14 +173,15 @@ class TaperedModelMixin(TaperedPreTrainedMixin):
         loss_watch: LossWatch | bool = True, return_dict: bool | None = None, **kwargs: Any,
     ) -> ModelOutput | tuple[Any, ...]:  # fmt: skip
         """The stock call, up to `exit_depth`. `cache` and `past_key_values` are two names for one thing."""
-        layers, depth = len(self.decoder_layers), self.resolve_depth(exit_depth)
+        kwargs[self.cache_name] = cache = past_key_values if cache is None else cache
+        layers = len(self.decoder_layers)  # continuous batching sizes its cache by a probe, which must reach them all
+        depth = layers if hasattr(cache, "hooked") else self.resolve_depth(exit_depth)
         if depth_pass is None and (depth < layers or self.dwa is not None or self.lens is not None):
             depth_pass = self.new_pass(depth)
         if depth_pass is not None:
             kwargs["depth_pass"], depth = depth_pass, depth_pass.exit_depth
             if self.dwa is not None and kwargs.get("output_hidden_states", self.config.output_hidden_states):
                 depth_pass.keep = range(depth + 1)
-        kwargs[self.cache_name] = cache = past_key_values if cache is None else cache
         is_eager = not torch.compiler.is_compiling()
         # Deeper layers skipped the cached tokens, and would attend to a past with holes in it.
         if is_eager and cache is not None and depth > getattr(cache, "filled_depth", depth) and cache.get_seq_length():

@@ -52,7 +52,7 @@ def test_any_chain_loads_tokenises_alike_and_names_every_step(source, text_file,
         ids = AutoTokenizer.from_pretrained(out)(TEXT).input_ids
         assert not any(report.values()) and model(torch.tensor([ids])).logits.isfinite().all()
         assert ids == first(TEXT).input_ids
-        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "LICENSE"):
+        for name in ("tokenizer.json", "chat_template.jinja", "LICENSE"):
             assert (out / name).read_bytes() == (source / name).read_bytes()
 
         shown = re.findall(r"^tapered (.*)", card(out).text, re.MULTILINE)

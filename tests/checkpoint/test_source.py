@@ -56,7 +56,7 @@ def test_what_a_command_does_not_change_is_copied_byte_for_byte(own, text_file, 
     spec = json.loads((own / "tokenizer.json").read_text())
     steps = [{"type": "Digits", "individual_digits": True}, spec["pre_tokenizer"]]
     edit(own / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
-    edit(own / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    edit(own / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", extra_special_tokens="GONE")
     edit(own / "generation_config.json", temperature=0.6, do_sample=False, own_key=1)
     (own / "additional_chat_templates").mkdir()
     for name in ("additional_chat_templates/rag.jinja", "preprocessor_config.json", "MODEL_LICENSE", "Notice.txt"):

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -7,25 +8,18 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on PATH")
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 100.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 
 
 def save(folder, family="llama", tokenizer=None, **options):
-    model = tiny.tapered_model(family, **{"dwa": "none", "exit_lens": True} | options)
-    model.save_pretrained(folder)
+    model = tiny.tapered_model(family, **{"dwa": "none", "exit_lens": True} | copy.deepcopy(options))
+    tiny.with_uneven_vectors(model).save_pretrained(folder)
     (tokenizer or tiny.tokenizer()).save_pretrained(folder)
     return model
 
@@ -40,6 +34,9 @@ def test_a_stock_export_has_the_exits_logits(family, ids, depth, tmp_path):
     assert stock.config.model_type == family and stock.config.num_hidden_layers == depth and not any(report.values())
     assert not list((tmp_path / "out").glob("*.py")) and "auto_map" not in (tmp_path / "out/config.json").read_text()
     assert_close(stock(ids, use_cache=False).logits, model(ids, exit_depth=depth).logits, atol=1e-4, rtol=1e-4)
+    tiny.stock_model(family, layers=depth, tie_word_embeddings=depth == 6).save_pretrained(tmp_path / "stock")
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors").keys() for name in ("out", "stock"))
+    assert ours == theirs and printed.splitlines()[-1] == f"vllm serve {tmp_path / 'out'}"
     assert f"{stock.num_parameters():,} parameters" in printed and "sampler is left out" in printed
 
 
@@ -48,10 +45,13 @@ def test_a_stock_export_has_the_exits_logits(family, ids, depth, tmp_path):
     [
         ("llama", {"dwa": "2x2"}, "transformers", "trained DWA"),
         ("llama", {"dwa": "2x2"}, "gguf", "trained DWA"),
-        ("gpt2", {}, "gguf", "not gpt2"),
+        ("rwkv", {}, "gguf", "not rwkv"),
+        ("gemma", {}, "decilm", "vllm serve"),
+        ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 5}, "gguf", "in this order"),
+        ("phi3", {"sliding_window": 4}, "mlx", "sliding-window"),
         ("mistral", {}, "gguf", "sliding-window"),
         ("llama", {"hidden_act": "relu"}, "gguf", "activation"),
-        ("qwen3", {"tie_word_embeddings": False}, "gguf", "separate head"),
+        ("gemma", {"tie_word_embeddings": False}, "gguf", "separate head"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(family, options, kind, cause, tmp_path):
@@ -63,11 +63,11 @@ def test_gguf_has_the_real_widths_and_the_template(tmp_path):
     save(tmp_path / "in").to(torch.bfloat16).save_pretrained(tmp_path / "in")
     commands.succeed("export", tmp_path / "in", tmp_path / "out.gguf", "--format", "gguf", "--depth", 5)
     reader = gguf.GGUFReader(tmp_path / "out.gguf")
-    assert reader.fields["deci.feed_forward_length"].contents() == tiny.WIDTHS[:5]
+    assert reader.fields["deci.feed_forward_length"].contents() == [96, 96, 64, 64, 64]
     assert reader.fields["tokenizer.chat_template"].contents() == tiny.CHAT_TEMPLATE
     tensor = next(tensor for tensor in reader.tensors if tensor.name == "blk.4.ffn_up.weight")
     expected = AutoModelForCausalLM.from_pretrained(tmp_path / "in").model.layers[4].mlp.up_proj.weight
-    assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), expected.detach().float().numpy())
+    assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type)[:48], expected.detach().float().numpy())
 
 
 def sentencepiece_tokenizer():
@@ -86,9 +86,22 @@ def sentencepiece_tokenizer():
     ("family", "options", "make_tokenizer"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, tiny.tokenizer),
-        ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}, tiny.tokenizer),
+        ("llama", {"rope_parameters": tiny.LLAMA3_ROPE, "tie_word_embeddings": True}, tiny.tokenizer),
         ("mistral", {"sliding_window": None}, sentencepiece_tokenizer),
-        ("qwen2", {}, tiny.tokenizer),
+        ("qwen2", {"rope_parameters": tiny.YARN}, tiny.tokenizer),
+        ("qwen3", {}, tiny.tokenizer),
+        ("gemma", {"exit_lens": False}, sentencepiece_tokenizer),
+        (
+            "gemma2",
+            {"exit_lens": False, "final_logit_softcapping": 9.0, "attn_logit_softcapping": None},
+            tiny.tokenizer,
+        ),
+        ("gemma3_text", {"rope_parameters": tiny.GEMMA_ROPE, "query_pre_attn_scalar": 20}, sentencepiece_tokenizer),
+        ("phi3", {}, sentencepiece_tokenizer),
+        ("phi3", tiny.LONGROPE, tiny.tokenizer),
+        ("olmo2", {"tie_word_embeddings": True, "exit_lens": False}, tiny.tokenizer),
+        ("cohere", {"exit_lens": False}, tiny.tokenizer),
+        *((family, {}, tiny.tokenizer) for family in ("granite", "smollm3", "olmo3", "starcoder2", "gpt_neox", "gpt2")),
         ("qwen3", {"tie_word_embeddings": True, "exit_lens": False, "head_dim": 16}, tiny.tokenizer),
     ],
 )
@@ -133,3 +146,34 @@ def test_lm_evaluation_harness_scores_a_chosen_depth(tmp_path):
     logits = model(ids, exit_depth=3).logits[0, start - 1 : -1]
     expected = torch.nn.functional.cross_entropy(logits, ids[0, start:], reduction="sum").exp().item()
     assert results["results"]["local"]["perplexity,none"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "jamba", "rwkv"])
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_a_shallow_export_runs_or_is_refused(family, depth, ids, tmp_path):
+    model = save(tmp_path / "in", family)
+    if (result := commands.attempt("export", tmp_path / "in", tmp_path / "out", "--depth", depth)).status:
+        assert "larger --depth" in result.err and depth < {"qwen3_5_text": 3, "jamba": 2, "rwkv": 2}[family]
+    else:
+        written = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(ids[:1], max_new_tokens=3)
+        assert torch.equal(written, model.generate(ids[:1], max_new_tokens=3, exit_depth=depth))
+
+
+def test_a_stock_export_has_the_fields_that_transformers_4_reads(tmp_path):
+    save(tmp_path / "in", rope_parameters=tiny.LLAMA3_ROPE)
+    commands.succeed("export", tmp_path / "in", tmp_path / "out")
+    config, settings = (
+        json.loads((tmp_path / "out" / f"{name}.json").read_text()) for name in ("config", "tokenizer_config")
+    )
+    assert {"rope_theta": config["rope_theta"]} | config["rope_scaling"] == tiny.LLAMA3_ROPE
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
+@pytest.mark.parametrize(("format", "ending"), [("decilm", "--trust-remote-code"), ("mlx", "out")])
+def test_a_folder_for_another_runtime_has_no_padding_and_can_be_pushed(hub, format, ending, tmp_path):
+    model = save(tmp_path / "in", exit_lens=False)
+    assert commands.succeed("export", tmp_path / "in", tmp_path / "out", "--format", format).strip().endswith(ending)
+    tensors = load_file(tmp_path / "out" / "model.safetensors")
+    assert sum(tensor.numel() for tensor in tensors.values()) == model.num_parameters()
+    commands.succeed("push", tmp_path / "out", "user/a")
+    assert set(hub.repos["user/a"]) == {file.name for file in (tmp_path / "out").iterdir()}

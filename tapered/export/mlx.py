@@ -1,0 +1,75 @@
+"""mlx-lm. Its OpenELM takes any widths and needs no code, so that is used wherever it is the same model."""
+
+from ..aliases import Config, Model
+from ..errors import TaperedError
+from .foreign import Foreign, stock_fields
+from .layouts import head_size, joined, own_tensors, refuse_lacking, rope_type, sliding_layers, sliding_period
+
+# The kinds of RoPE that mlx-lm's model of each family has.
+_SCALED = ("default", "linear", "llama3", "yarn")
+_FAMILIES = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "granite", "olmo2", "gemma3_text"), _SCALED)
+_FAMILIES |= {"phi3": ("default", "longrope")}  # type: ignore[dict-item]
+_OPENELM_NAMES = {
+    "model.embed_tokens": "model.token_embeddings",
+    "model.": "transformer.",
+    "self_attn": "attn",
+    "o_proj": "out_proj",
+    "mlp.gate_up_proj": "ffn.proj_1",
+    "mlp.down_proj": "ffn.proj_2",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
+_FIX = "Use --format transformers, which pads."
+
+
+def check_mlx(config: Config) -> None:
+    if (family := config.family.model_type) not in _FAMILIES:
+        raise TaperedError(f"The MLX export takes {', '.join(_FAMILIES)}, not {family}. {_FIX}")
+    is_gemma = family == "gemma3_text"
+    activation = config.hidden_activation if is_gemma else config.hidden_act
+    lacking = {
+        f"the activation {activation}": activation != ("gelu_pytorch_tanh" if is_gemma else "silu"),
+        f"RoPE of type {rope_type(config)}": rope_type(config) not in _FAMILIES[family],
+        "sliding-window attention": not is_gemma and any(sliding_layers(config)),
+        "windows in this order": is_gemma and sliding_period(config) is None,
+        "capped logits": getattr(config, "final_logit_softcapping", None),
+        "attention biases": family in ("qwen3", "gemma3_text") and config.attention_bias,
+    }
+    refuse_lacking(f"mlx-lm's {family}", lacking, "Run it through transformers.")
+
+
+def as_mlx(model: Model) -> Foreign:
+    config, tensors, fields = model.config, own_tensors(model), stock_fields(model)
+    is_plain = rope_type(config) == "default" and not any(sliding_layers(config))
+    if config.family.model_type in ("llama", "mistral", "qwen3") and is_plain and not any("bias" in n for n in tensors):
+        return _as_openelm(model)
+    fields |= {"model_file": "mlx_tapered.py", "mlp_widths": config.widths, "mlp_output": config.family.mlp.output}
+    note = f"mlx-lm runs it in its own {config.family.model_type} model, which a short file gives the real widths."
+    if rope_type(config) == "longrope":
+        note += " It uses RoPE's factors for long texts at every length, as it does for the source."
+    return Foreign(fields, tensors, note, "mlx_lm.server --model {} --trust-remote-code", "mlx_tapered.py")
+
+
+def _as_openelm(model: Model) -> Foreign:
+    config, layers = model.config, model.config.num_hidden_layers
+    tensors = joined(own_tensors(model), ("q_proj", "k_proj", "v_proj"), "qkv_proj")
+    tensors = joined(tensors, ("gate_proj", "up_proj"), "gate_up_proj")
+    for old, new in _OPENELM_NAMES.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    fields = {name: getattr(config, name) for name in ("vocab_size", "rms_norm_eps", "bos_token_id", "eos_token_id")}
+    fields |= {
+        "model_type": "openelm",
+        "model_dim": config.hidden_size,
+        "head_dim": head_size(config),
+        "num_transformer_layers": layers,
+        "num_query_heads": [config.num_attention_heads] * layers,
+        "num_kv_heads": [config.num_key_value_heads] * layers,
+        "ffn_multipliers": [width / config.hidden_size for width in config.widths],
+        "ffn_dim_divisor": 1,
+        "normalize_qk_projections": config.family.model_type == "qwen3",
+        "share_input_output_layers": config.tie_word_embeddings,
+        "rope_freq_constant": config.rope_parameters["rope_theta"],
+        "max_context_length": config.max_position_embeddings,
+    }
+    note = "mlx-lm runs it in its own OpenELM model, with the real widths and no padding."
+    return Foreign(fields, tensors, note, "mlx_lm.server --model {}")

@@ -1,0 +1,57 @@
+"""The model that `eval` scores: a checkpoint, which may be quantised, or a model in memory."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..aliases import Model, Name, Tokenizer
+from ..checkpoint.loading import load_tokenizer, rebuild
+from ..checkpoint.source import Source
+from ..configuration.tapering import as_tapered_config
+from ..devices import pick_device, pick_dtype
+from ..errors import TaperedError
+
+
+class Scored:
+    """Making one reads no weights. A model in memory is scored where and as it is, and is left untouched."""
+
+    def __init__(self, model: Name | Any, tokenizer: Tokenizer | None, loading: dict[str, str | None]) -> None:
+        self.source, self.given, self.device = None, None, loading["device"]
+        if isinstance(model, str | os.PathLike):
+            dtype = pick_dtype(loading["dtype"], torch.float32)
+            self.source = Source(model, dtype, loading["revision"], loading["subfolder"], may_be_quantised=True)
+            self.config, self.tokenizer = self.source.config, self.source.tokenizer if tokenizer is None else tokenizer
+            pick_device(self.device)
+            return
+        self.given = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if not isinstance(self.given, PreTrainedModel) or not self.given.can_generate():
+            raise TaperedError("Give a Hub name, a folder, or a model that AutoModelForCausalLM loaded.")
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise TaperedError("A learned prompt is not part of the model that is scored. Use an adapter such as LoRA.")
+        if named := [name for name, value in loading.items() if value is not None]:
+            raise TaperedError(f"{named[0]} says how to load a model, and this one is loaded. Drop it.")
+        if tokenizer is None and not self.given.name_or_path:
+            raise TaperedError("This model has no name to find its tokenizer by. Give tokenizer.")
+        self.config = as_tapered_config(self.given.config)
+        self.tokenizer = load_tokenizer(self.given.name_or_path) if tokenizer is None else tokenizer
+
+    @contextlib.contextmanager
+    def model(self, needs_exits: bool) -> Iterator[Model]:
+        if self.source is not None:
+            yield self.source.model.to(pick_device(self.device))
+            return
+        model: Any = self.given
+        if needs_exits and not hasattr(model.config, "widths"):
+            if getattr(model, "is_quantized", False) or getattr(model, "peft_config", None):
+                raise TaperedError("This stock model has no exits. Drop depth, or save it and give its folder.")
+            model = rebuild(model, self.config).to(model.device)
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            yield model.eval()
+        finally:
+            for module, is_training in modes:
+                module.training = is_training
