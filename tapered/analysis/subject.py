@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +10,8 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..checkpoint.loading import rebuild
-from ..configuration.families import family_of
+from ..configuration.detecting.layout import first
+from ..configuration.families import FAMILIES, family_of, is_multimodal
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
 
@@ -22,7 +24,8 @@ class Subject:
         if model.get_output_embeddings() is None:
             raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
         self.family = family_of(model.config.to_dict())
-        if self.family.model_type == "rwkv" and not hasattr(model.config, "widths"):
+        is_unusual = self.family.model_type == "rwkv" or self.family.model_type not in FAMILIES
+        if is_multimodal(model.config) or (is_unusual and not hasattr(model.config, "widths")):
             model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ
         self.model, self.body, self.device = model, model.base_model, model.device
         self.layers = list(getattr(self.body, self.family.layers))
@@ -43,7 +46,12 @@ class Subject:
         self, module: nn.Module, hook: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
     ) -> torch.utils.hooks.RemovableHandle:
         """Show `hook` the module's input and output. What it returns replaces the output."""
-        handle = module.register_forward_hook(lambda _, args, output: hook(args[0].to(output.device), output))
+
+        def shown(_: nn.Module, args: tuple[torch.Tensor, ...], output: Any) -> Any:
+            changed = hook(args[0].to(first(output).device), first(output))
+            return changed if changed is None or torch.is_tensor(output) else (changed, *output[1:])
+
+        handle = module.register_forward_hook(shown)
         return self._undo.enter_context(handle)
 
     def mlp(self, index: int) -> nn.Module:

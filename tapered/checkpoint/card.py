@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
+from ..configuration.families import is_multimodal, text_part
 from .contents import CARD, HISTORY
 from .history import Step, public_name, public_value
 from .origin import Origin
@@ -17,6 +18,19 @@ __all__ = ["Origin", "describe_call", "draw_card", "fenced", "with_name", "write
 
 _NAME_LINE = re.compile(r'^name = ".*"(?=  # the folder or Hub name)', re.MULTILINE)
 _HEADINGS = {"convert": "Converted", "train": "Trained", "export": "Exported", "unknown": "Not recorded"}
+_MULTIMODAL_EXAMPLE = """\
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+name = ""  # the folder or Hub name
+processor = AutoProcessor.from_pretrained(name, trust_remote_code=True)
+model = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=True)
+
+request = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "What is in this picture?"}]
+chat = [{"role": "user", "content": request}]
+inputs = processor.apply_chat_template(
+    chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+print(processor.decode(model.generate(**inputs, max_new_tokens=40)[0], skip_special_tokens=True))"""
 
 
 def fenced(text: str, language: str = "text") -> str:
@@ -45,15 +59,23 @@ def draw_card(
     name: str, config: PreTrainedConfig, origin: Origin, steps: Sequence[Step], is_chat: bool, use: str | None = None
 ) -> str:
     """`use` is a block of commands, for a format that transformers does not load."""
+    sees, config = is_multimodal(config), text_part(config)
     is_tapered, task = hasattr(config, "widths"), task_rows(steps)
     tags = ["tapered"] + (["denseformer"] if is_tapered and config.dwa_period else [])
-    data = ModelCardData(library_name="transformers", pipeline_tag="text-generation", tags=tags, **origin.metadata)
+    pipeline = "image-text-to-text" if sees else "text-generation"
+    data = ModelCardData(library_name="transformers", pipeline_tag=pipeline, tags=tags, **origin.metadata)
     sections = [
         f"---\n{data.to_yaml()}\n---",
         f"# {_title(config, steps)}",
         _summary(config, steps, task),
         "## Use",
-        use or fenced(_example(is_tapered, task["is_chat"] if task else is_chat, task is not None), "python"),
+        use
+        or fenced(
+            _MULTIMODAL_EXAMPLE
+            if sees
+            else _example(is_tapered, task["is_chat"] if task else is_chat, task is not None),
+            "python",
+        ),
         *(_shape(config) if is_tapered else []),
         "## How it was made",
         "Each step starts from the one before, and its figures are for the weights as it saved them. "

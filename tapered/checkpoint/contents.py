@@ -57,7 +57,9 @@ def _is_code(name: str) -> bool:
     """A user's own script can end in `_tapered.py` too."""
     if not name.endswith("_tapered.py") or "/" in name:
         return False
-    is_family = name.removesuffix("_tapered.py") in (known.replace("-", "_") for known in CONFIG_MAPPING_NAMES)
+    is_family = name.removesuffix("_tapered.py").partition("_with_")[0] in (
+        known.replace("-", "_") for known in CONFIG_MAPPING_NAMES
+    )
     return is_family or any(Path(__file__).parents[1].glob(f"*/**/{glob.escape(name)}"))
 
 

@@ -5,9 +5,9 @@ import copy
 import hashlib
 import pickle
 import re
-import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,10 +17,13 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Config, Model, Name, Tokenizer
-from ..configuration.families import FAMILIES, family_of, model_class
+from ..configuration.counting import expert_layers
+from ..configuration.detecting.multimodal import head_class, with_text
+from ..configuration.families import family_of, is_multimodal, model_class, text_part
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
 from ..modeling.configuration_tapered import check_format_version
+from ..progress import quiet
 from .contents import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -28,11 +31,14 @@ from .contents import (
     TOKENIZER,
     TOKENIZER_CONFIG,
     VOCABULARY,
+    WEIGHT_ENTRIES,
     WEIGHTS,
     file_names,
     matching,
 )
+from .multimodal import text_weights, whole_weights
 from .repository import Repository, read_json
+from .stacking import stacked_weights
 
 # Older checkpoints stored these, which a model now computes from its config.
 _RECOMPUTED = r".*\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)"
@@ -47,6 +53,9 @@ def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreT
             files.fetch_weights()  # which names the adapter
         raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
     fields = read_json(path)
+    if str(fields.get("model_type")).startswith("tapered_") and fields["model_type"] not in transformers.CONFIG_MAPPING:
+        check_format_version(fields.get("text_config") or fields)
+        family_of(fields)  # which makes its classes
     try:
         config = AutoConfig.from_pretrained(str(files.folder), trust_remote_code=False)
     except (OSError, ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
@@ -55,7 +64,8 @@ def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreT
         cause = str(error.__cause__) if isinstance(error, StrictDataclassError) else first_line(error)
         raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error
     check_supported(config.to_dict() | ({"quantization_config": None} if may_be_quantised else {}))
-    if not -config.vocab_size <= (getattr(config, "pad_token_id", None) or 0) < config.vocab_size:
+    text = text_part(config)
+    if not -text.vocab_size <= (getattr(text, "pad_token_id", None) or 0) < text.vocab_size:
         raise TaperedError(f"The config of {files} has a pad_token_id beyond its vocab_size. Correct {CONFIG}.")
     config.name_or_path = files.name
     return config
@@ -73,7 +83,9 @@ def check_supported(fields: dict[str, Any]) -> None:
     own_classes = {str(path).rpartition(".")[2] for path in (fields.get("auto_map") or {}).values()}
     if own_classes and not model_type.startswith("tapered_"):
         # Some stock checkpoints still ship the code that transformers has since adopted under the same names.
-        is_adopted = model_type in FAMILIES and all(hasattr(transformers, name) for name in own_classes)
+        is_adopted = model_type in transformers.CONFIG_MAPPING and all(
+            hasattr(transformers, name) for name in own_classes
+        )
         if not is_adopted:
             raise TaperedError(
                 "This checkpoint needs its own code (auto_map in config.json), which tapered never runs. "
@@ -82,7 +94,7 @@ def check_supported(fields: dict[str, Any]) -> None:
     if fields.get("quantization_config"):
         raise TaperedError("This checkpoint is quantised. Use the original weights, and quantise the result.")
     family_of(fields)
-    check_format_version(fields)
+    check_format_version(fields.get("text_config") or fields)
 
 
 def load_tokenizer(name: Name | Repository, config: PreTrainedConfig | None = None) -> Tokenizer:
@@ -118,6 +130,24 @@ def load_model(
 ) -> Model:
     """A causal language model of the tapered class, whether or not the checkpoint is tapered.
 
+    Of a multimodal model, that is the text decoder.
+    """
+    return as_tapered_model(load_as_saved(name, dtype, config, whole))
+
+
+def as_tapered_model(model: PreTrainedModel) -> Model:
+    return model if getattr(model, "is_quantized", False) else rebuild(model, as_tapered_config(model.config))
+
+
+def load_as_saved(
+    name: Name | Repository,
+    dtype: torch.dtype | None,
+    config: PreTrainedConfig | None,
+    whole: bool,
+    stacks: Path | None = None,
+) -> PreTrainedModel:
+    """In the class that the config names. Given a folder, experts are stacked there and not in memory.
+
     In the checkpoint's own dtype, the weights stay memory-mapped from their files and take no memory of their own.
     A tensor that the model does not use gives a warning, or with `whole` an error.
     """
@@ -126,12 +156,17 @@ def load_model(
     for path in files.fetch(GENERATION, decisive=[GENERATION]).values():
         read_json(path)
     files.fetch_weights()
-    if is_quantised := bool(getattr(config, "quantization_config", None)):  # its layers cannot be rebuilt afterwards
+    if getattr(config, "quantization_config", None) and not is_multimodal(config):  # it cannot be rebuilt afterwards
         config = as_tapered_config(config)
+    loader = head_class(config) if is_multimodal(config) else AutoModelForCausalLM
     try:
         with quiet():
-            model, report = AutoModelForCausalLM.from_pretrained(
-                str(files.folder),
+            weights = stacks and _with_stacked_experts(files, config, stacks)
+            if weights:
+                loader = loader if is_multimodal(config) else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model, report = loader.from_pretrained(
+                None if weights else str(files.folder),
+                **{"state_dict": weights} if weights else {},
                 config=config,
                 dtype=dtype or "auto",
                 trust_remote_code=False,
@@ -142,7 +177,7 @@ def load_model(
         raise TaperedError(f"The weights of {files} are missing or truncated: {first_line(error)} {fix}") from error
     except ImportError as error:
         raise TaperedError(f"{files} needs another package: {first_line(error)} Install it.") from error
-    except MemoryError:
+    except (MemoryError, TaperedError):
         raise
     except Exception as error:  # each layer checks the config in its own way
         cause = f"{type(error).__name__}: {first_line(error)}"
@@ -156,7 +191,16 @@ def load_model(
             raise TaperedError(problem)
         warnings.warn(problem, stacklevel=2)
     model.name_or_path = files.name
-    return model if is_quantised else rebuild(model, as_tapered_config(model.config))
+    if weights and (files.folder / GENERATION).exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(files.folder)
+    return model
+
+
+def _with_stacked_experts(files: Repository, config: PreTrainedConfig, folder: Path) -> dict[str, torch.Tensor] | None:
+    names = [name for name in matching(WEIGHTS, file_names(files.folder)) if name.endswith(".safetensors")]
+    names = [WEIGHT_ENTRIES[0]] if WEIGHT_ENTRIES[0] in names else names
+    is_mixture = names and expert_layers(as_tapered_config(config))
+    return stacked_weights([files.folder / name for name in names], folder) if is_mixture else None
 
 
 def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable[str]) -> str | None:
@@ -173,7 +217,7 @@ def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable
             "or to drop them on purpose, load the model with transformers and save it."
         )
     if (
-        model.config.tie_word_embeddings
+        getattr(model.config, "tie_word_embeddings", False)
         and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
     ):
         return f"{files} has an lm_head.weight of its own, and tie_word_embeddings says not. Correct {CONFIG}."
@@ -182,10 +226,18 @@ def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable
 
 def rebuild(model: PreTrainedModel, config: Config, changed: dict[str, torch.Tensor] | None = None) -> Model:
     """A model for `config` that shares the storage of `model`'s weights, apart from those in `changed`."""
+    if is_multimodal(model.config):
+        model = load_weights(model_class(config.family, "ForCausalLM"), config, text_weights(model, config), like=model)
     weights = model.state_dict() | unscaled_weights(model) | (changed or {})
     if changes_dwa(model, config):
         del weights[f"{model.base_model_prefix}.dwa.offsets"]
     return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model)
+
+
+def within(whole: PreTrainedModel, text: Model) -> PreTrainedModel:
+    """The multimodal model `whole` with `text` as its decoder, sharing the storage of both."""
+    config = with_text(whole.config, text.config)
+    return load_weights(head_class(config), config, whole_weights(whole, text), like=text)
 
 
 def unscaled_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
@@ -230,18 +282,3 @@ def own_weights(model: Model) -> Model:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     return model
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Silence transformers' notices, which are handled here or are only noise, and its bars unless they last."""
-    logging = transformers.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    late = {"delay": 5, "leave": False, "mininterval": 0.2 if sys.stderr.isatty() else 10}
-    previous_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | late))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(previous_hook)

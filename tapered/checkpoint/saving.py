@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Name, Tokenizer
 from ..errors import TaperedError
@@ -25,6 +25,10 @@ from .origin import Origin
 from .output import SHARD_SIZE
 from .repository import Repository, read_json
 from .source import Source
+
+TEXT_ONLY = (
+    "Only the text decoder changed, and no images or sound were used. The towers and projector are as they were."
+)
 
 
 @contextlib.contextmanager
@@ -75,6 +79,9 @@ class Writer:
     def write(self, model: PreTrainedModel, folder: Path, step: Step, amend: Callable[[], list[str]] = list) -> None:
         """`amend` may change the files before they are checked, and returns notes of that."""
         folder.mkdir(exist_ok=True)
+        if self.source is not None and self.source.is_multimodal and hasattr(model.config, "widths"):
+            model = self.source.completed(model)
+            step = replace(step, notes=[*step.notes, TEXT_ONLY])
         notes = self.add_tokenizer(folder, model.config)
         save_weights(model, folder)
         self.add_generation_config(folder, model.generation_config)
@@ -149,15 +156,23 @@ def _behaviour(tokenizer: Tokenizer) -> tuple[Any, ...]:
 def check_saved(model: PreTrainedModel, folder: Path) -> None:
     """Load `folder` as a user would, and compare. Its weights stay memory-mapped, so that takes no memory."""
     with quiet():
-        saved, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, output_loading_info=True)
+        saved, report = type(model).from_pretrained(folder, output_loading_info=True)
     ours, theirs = model.state_dict(), saved.state_dict()
     differing = [name for names in report.values() for name in names] + sorted(ours.keys() ^ theirs.keys())
     fields, saved_fields = (json.loads(m.config.to_json_string(use_diff=False)) for m in (model, saved))
-    differing += [name for name in fields if name != "_name_or_path" and fields[name] != saved_fields.get(name)]
+    differing += _other_fields(fields, saved_fields)
     for name in progress("Checking the result", sorted(ours.keys() & theirs.keys()), unit="tensor", delay=2):
         if not same_bits(ours[name], theirs[name]):
             differing.append(name)
     refuse_differences(differing)
+
+
+def _other_fields(ours: dict[str, Any], saved: dict[str, Any]) -> Iterator[str]:
+    for name, value in ours.items():
+        if isinstance(value, dict) and "model_type" in value:
+            yield from _other_fields(value, saved.get(name) or {})
+        elif name not in ("_name_or_path", "dtype") and value != saved.get(name):  # the tensors show the dtype
+            yield name
 
 
 def refuse_differences(differing: list[str]) -> None:

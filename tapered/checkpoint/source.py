@@ -1,16 +1,20 @@
 """The checkpoint that a command starts from."""
 
+import tempfile
 from functools import cached_property
+from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..configuration.counting import empty_model
+from ..configuration.families import is_multimodal, text_part
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, first_line
 from .contents import CONFIG, HISTORY
 from .history import Step, read_history
-from .loading import has_tokenizer, load_model, load_tokenizer, read_config
+from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, read_config, within
 from .origin import Origin
 from .repository import Repository
 
@@ -63,8 +67,22 @@ class Source:
 
     def earlier_steps(self) -> list[Step]:
         """The history of the weights, once those are fetched."""
-        return self.origin.steps_to(self.files.folder, hasattr(self._saved_config, "widths"))
+        return self.origin.steps_to(self.files.folder, hasattr(text_part(self._saved_config), "widths"))
+
+    @property
+    def is_multimodal(self) -> bool:
+        return is_multimodal(self._saved_config)
 
     @cached_property
     def model(self) -> Model:
-        return load_model(self.files, self.dtype, self._saved_config, self.whole)
+        """Of a multimodal model, the text decoder."""
+        if self.whole:
+            self._stacks = tempfile.TemporaryDirectory(prefix="tapered-experts-", ignore_cleanup_errors=True)
+        stacks = Path(self._stacks.name) if self.whole else None
+        loaded = load_as_saved(self.files, self.dtype, self._saved_config, self.whole, stacks)
+        self._around = loaded if self.is_multimodal else None
+        return as_tapered_model(loaded)
+
+    def completed(self, model: Model) -> PreTrainedModel:
+        """A model that was made of `self.model`, inside the towers that the source has."""
+        return model if self._around is None else within(self._around, model)

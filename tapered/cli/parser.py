@@ -196,6 +196,13 @@ def _add_analyze(commands: Commands) -> None:
     _add_compute(parser)
 
 
+def _add_families(commands: Commands) -> None:
+    parser = commands.add_parser("families", help="check which of transformers' model types are supported")
+    meaning = "such as phi (default: every causal and image-text type, which takes minutes)"
+    parser.add_argument("model_types", nargs="*", metavar="TYPE", help=meaning)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1, cutoff=0.8))
 
@@ -206,6 +213,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for add in (_add_plan, _add_convert, _add_push, _add_train, _add_eval, _add_generate, _add_export, _add_analyze):
         add(commands)
+    _add_families(commands)
     options, rest = parser.parse_known_args(arguments)
     if options.command == "train":
         flags = commands.choices["train"]._option_string_actions

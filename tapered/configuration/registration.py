@@ -1,6 +1,6 @@
 """Tells PEFT about the tapered classes."""
 
-from .families import FAMILIES, register
+from .families import DETECTED, FAMILIES, register
 
 __all__ = ["register", "register_peft"]
 
@@ -15,8 +15,8 @@ def register_peft() -> None:
 
     tables = [table for name, table in vars(constants).items() if name.startswith("TRANSFORMERS_MODELS_TO_")]
     for table in (*tables, TRANSFORMERS_MODEL_CONFIG):
-        table.update({f"tapered_{name}": table[name] for name in FAMILIES if name in table})
-    for name in FAMILIES:
+        table.update({f"tapered_{name}": table[name] for name in FAMILIES | DETECTED if name in table})
+    for name in FAMILIES | DETECTED:
         constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(
             f"tapered_{name}", _FALLBACK_LORA_TARGETS
         )

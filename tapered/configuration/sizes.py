@@ -3,11 +3,13 @@
 import bisect
 import copy
 import math
+import re
 from collections.abc import Callable, Sequence
 
 from ..aliases import Config
 from ..errors import TaperedError, check_positive
-from .counting import count_parameters, empty_model
+from .counting import Scheduled, empty_model, total_parameters
+from .families import FAMILIES
 
 # llama.cpp quantises rows in blocks: 32 weights for Q8_0 and Q4_0, and 256 for the K-quants.
 _BLOCK, _LARGE_BLOCK = 32, 256
@@ -20,7 +22,7 @@ def with_layers(config: Config, kept: Sequence[int]) -> Config:
     """A copy that has only the layers at these indices, in its widths and in every other list by layer."""
     shallower = copy.deepcopy(config)
     for name, value in vars(config).items():
-        if isinstance(value, list) and len(value) == config.num_hidden_layers and "layer" in name:
+        if isinstance(value, list) and len(value) == config.num_hidden_layers and re.search("layer|stock_inter", name):
             setattr(shallower, name, [value[index] for index in kept])
     shallower.intermediate_size = [config.widths[index] for index in kept]
     shallower.num_hidden_layers = len(kept)
@@ -36,23 +38,25 @@ class Sizes:
 
     def __init__(self, source: Config, finish: Callable[[Config], Config] = lambda config: config) -> None:
         self.source, self.finish, self.layers = source, finish, source.num_hidden_layers
-        self.parameters = count_parameters(empty_model(source))
-        self.per_neuron = (self._count(self.layers, 2) - self._count(self.layers, 1)) // self.layers
+        self.parameters, self.scheduled = total_parameters(source), Scheduled(source)
+        self.widths = self.scheduled.of(source.widths)
+        self.fixed = self.layers - len(self.widths)  # where there are any, no layer goes
+        self.per_neuron = (self._count(self.layers, 2) - self._count(self.layers, 1)) // len(self.widths)
         self.fewest_layers = min(self.layers, _FEWEST_LAYERS) if _can_lose_layers(source) else self.layers
 
     def _count(self, layers: int, width: int) -> int:
         config = with_layers(self.source, evenly_spaced_layers(self.layers, layers))
-        config.intermediate_size = [width] * layers
-        return count_parameters(empty_model(self.finish(config)))
+        config.intermediate_size = self.scheduled.filled([width] * len(self.widths)) if self.fixed else [width] * layers
+        return total_parameters(self.finish(config))
 
     def _total_width(self, size: float, layers: int) -> int:
-        return layers + (math.floor(size * self.parameters) - self._count(layers, 1)) // self.per_neuron
+        return layers - self.fixed + (math.floor(size * self.parameters) - self._count(layers, 1)) // self.per_neuron
 
     def multiple(self, size: float | None = None) -> int:
         """The widths' step that serves and quantises best."""
-        narrowest = min(self.source.widths)
+        narrowest = min(self.widths)
         if size is not None and self.source.hidden_size % _LARGE_BLOCK == 0:
-            mean = self._total_width(_check_size(size), self.layers) / self.layers
+            mean = self._total_width(_check_size(size), self.layers) / len(self.widths)
             if min(mean, narrowest) >= _LEAST_LARGE_BLOCKS * _LARGE_BLOCK:
                 return _LARGE_BLOCK
         return min(_BLOCK, 2 ** int(math.log2(narrowest)))
@@ -63,11 +67,11 @@ class Sizes:
 
     def fit(self, size: float, multiple: int) -> tuple[int, int]:
         """The number of layers, and the sum of their widths, that come closest to `size` without passing it."""
-        size, mean = _check_size(size), sum(self.source.widths) / self.layers
+        size, mean = _check_size(size), sum(self.widths) / len(self.widths)
         least, counts = max(multiple, _LEAST_WIDTH_SHARE * mean), range(self.layers, self.fewest_layers, -1)
         layers = self.layers - bisect.bisect_left(counts, True, key=lambda n: self._total_width(size, n) >= n * least)
-        total = min(self._total_width(size, layers), int(mean * layers + 0.5)) // multiple * multiple
-        if total < layers * multiple:
+        total = min(self._total_width(size, layers), int(mean * (layers - self.fixed) + 0.5)) // multiple * multiple
+        if total < (layers - self.fixed) * multiple:
             smallest = self.smallest(multiple)
             raise TaperedError(
                 f"size is {size}, and the smallest possible for this model is {smallest}: {layers} layers of width "
@@ -87,4 +91,7 @@ def _can_lose_layers(config: Config) -> bool:
     by_index = ("dwa_period", "exit_lens", "exit_depth", "depth_sampler", "scale_attn_by_inverse_layer_idx")
     layers = empty_model(config).base_model.decoder_layers
     is_alike = len({tuple(layer.state_dict()) for layer in layers}) == 1
-    return is_alike and not any(getattr(config, name, None) for name in by_index)
+    # What a detected family's layers do with their index is not known.
+    return (
+        is_alike and config.family.model_type in FAMILIES and not any(getattr(config, name, None) for name in by_index)
+    )

@@ -11,7 +11,9 @@ from transformers import PreTrainedConfig
 
 from ..aliases import Config
 from ..errors import TaperedError, check_count
-from .families import config_class, family_of
+from .counting import Scheduled
+from .detecting.multimodal import other_parameters, with_text
+from .families import as_family_config, family_of, is_multimodal, text_part
 from .schedules import WIDTH_MULTIPLE, check_schedule, schedule_widths
 from .shape import Shape, ShapeOptions
 from .sizes import Sizes, evenly_spaced_layers, with_layers
@@ -23,11 +25,12 @@ def taper(config: PreTrainedConfig, schedule: str = Shape.schedule, **shape: Unp
     """Return a tapered copy of a stock or tapered config.
 
     Args:
-        config: The config to start from. It is not changed.
+        config: The config to start from. It is not changed. Of a multimodal one, `text_config` is tapered.
         schedule: "cosine", "linear", "sigmoid", "exponential", "uniform", or "keep" for the widths as they are.
         shape: The other fields of `tapered.configuration.shape.Shape`.
     """
-    return shaped(config, Shape(schedule=schedule, **shape))
+    text = shaped(config, Shape(schedule=schedule, **shape))
+    return with_text(config, text) if is_multimodal(config) else text
 
 
 def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> Config:
@@ -42,7 +45,7 @@ def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> C
         return finished(tapered, widths, shape, exit_lens)
     if schedule == "keep" and shape.changes("size", "multiple_of"):
         raise TaperedError("The schedule keep leaves every width as it is. Drop size and multiple_of.")
-    source, budget, multiple = tapered.widths, shape.budget, width_multiple(tapered, shape)
+    budget, multiple = shape.budget, width_multiple(tapered, shape)
     if shape.size is not None:
         if shape.changes("budget"):
             raise TaperedError("size counts all parameters, and budget only the MLPs'. Give one of the two.")
@@ -50,10 +53,13 @@ def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> C
         with warnings.catch_warnings(action="ignore"):  # of shapes that are only tried
             sizes = Sizes(tapered, lambda trial: finished(trial, trial.widths, counted, exit_lens))
             layers, total = sizes.fit(shape.size, multiple)
-        tapered = with_layers(tapered, evenly_spaced_layers(len(source), layers))
-        source, schedule = tapered.widths, "measured" if shape.is_measured else schedule
-        budget = total / sum(source)
-    widths = schedule_widths(source, schedule, shape.start, shape.end, budget, shape.reverse, multiple)
+        tapered = with_layers(tapered, evenly_spaced_layers(tapered.num_hidden_layers, layers))
+        schedule = "measured" if shape.is_measured else schedule
+    source = (scheduled := Scheduled(tapered)).of(tapered.widths)
+    budget = budget if shape.size is None else total / sum(source)
+    widths = scheduled.filled(
+        schedule_widths(source, schedule, shape.start, shape.end, budget, shape.reverse, multiple)
+    )
     return finished(tapered, widths, shape, exit_lens)
 
 
@@ -79,13 +85,11 @@ def finished(config: Config, widths: Sequence[int], shape: Shape, exit_lens: boo
 
 
 def as_tapered_config(config: PreTrainedConfig) -> Config:
-    """A tapered config that describes the same model as `config`."""
-    fields = config.to_dict()
-    family = family_of(fields)
-    if fields.pop("model_type") == family.model_type and family.width_field != "intermediate_size":
-        fields.pop("intermediate_size", None)  # a stray key that the stock model ignores
-    fields.pop("architectures", None)
-    return config_class(family).from_dict(fields, attn_implementation=config._attn_implementation)
+    """A tapered config that describes the same model as `config`, or the text decoder of a multimodal one."""
+    text = as_family_config(text_part(config), family_of(config.to_dict()))
+    if is_multimodal(config):
+        text.other_parameters = other_parameters(config, text)
+    return text
 
 
 def _parse_dwa(pattern: str, layers: int) -> tuple[int, int] | tuple[None, None]:

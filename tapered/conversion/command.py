@@ -11,11 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.history import Step
-from ..checkpoint.loading import check_supported, load_tokenizer, rebuild
+from ..checkpoint.loading import check_supported, load_tokenizer, own_weights, rebuild, within
 from ..checkpoint.output import check_output, staged, work_folder
 from ..checkpoint.publish import check_login, open_repository, push
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
+from ..configuration.families import is_multimodal
 from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
@@ -48,6 +49,7 @@ def convert(
         source = Source(model, None, revision, subfolder, whole=True)
         conversion = Conversion(source.config, settings, source.tokenizer if needs_tokenizer else tokenizer)
         result, report = conversion.run(source.model)
+        result = own_weights(source.completed(result)) if source.is_multimodal else result
     else:
         if revision is not None or subfolder is not None:
             raise TaperedError("revision and subfolder describe a name, and this model is loaded. Drop them.")
@@ -55,6 +57,7 @@ def convert(
         config._attn_implementation = None  # fitting is in float32, which flash attention refuses
         conversion = Conversion(config, settings, load_tokenizer(model.name_or_path) if needs_tokenizer else tokenizer)
         result, report = conversion.run(rebuild(model, config))
+        result = own_weights(within(model, result)) if is_multimodal(model.config) else result
         result.to(model.device).set_attn_implementation(model.config._attn_implementation)
     result.conversion_report = report
     print(report, file=sys.stderr)
@@ -122,6 +125,7 @@ def convert_checkpoint(
             report.follows_changes = any(earlier.changes_outputs for earlier in source.earlier_steps())
             writer.write(model, result, _recorded(step, conversion, report))
             del model  # it maps files of the work folder, which Windows and NFS could not remove
+    report.is_multimodal = source.is_multimodal
     if push_to_hub is not None:
         try:
             report.url = push(folder, push_to_hub, private)

@@ -19,9 +19,12 @@ class Head:
         slope = model.config.family.scale_logits(torch.tensor(1e-3), model.config).item() / 1e-3
         # Softmax ignores what all rows share, and bfloat16 would spend its precision on it.
         self.weight = weight.sub_(weight.mean(0)).mul_(slope)
+        bias = model.get_output_embeddings().bias
+        self.bias = None if bias is None else (bias.detach() - bias.mean()).to(weight) * slope
 
     def logits(self, normed: torch.Tensor) -> torch.Tensor:
-        return normed.to(self.weight) @ self.weight.T
+        logits = normed.to(self.weight) @ self.weight.T
+        return logits if self.bias is None else logits + self.bias
 
     def mean_embedding(self, normed: torch.Tensor) -> torch.Tensor:
         """The head's rows averaged under each prediction.
@@ -43,7 +46,8 @@ class Head:
         chances = (usage / _ALWAYS_DRAWN).clamp(max=1)
         drawn = torch.rand(len(chances)).to(chances) < chances
         rows = self.weight[drawn]
-        return (normed.to(rows) @ rows.T - chances[drawn].log()).softmax(-1).to(rows) @ rows
+        offsets = chances[drawn].log() if self.bias is None else chances[drawn].log() - self.bias[drawn]
+        return (normed.to(rows) @ rows.T - offsets).softmax(-1).to(rows) @ rows
 
     def divergence(self, normed: torch.Tensor, teacher: torch.Tensor) -> float:
         """The mean KL(teacher || student), in nats."""

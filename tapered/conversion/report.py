@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..checkpoint.saving import TEXT_ONLY
 from ..inference.losses import perplexity
 from .sizing.planning import Plan
 
@@ -32,6 +33,7 @@ class Report:
     lens_refitted: bool = False
     follows_changes: bool = False  # earlier steps changed the source, so its figures are not the first model's
     url: str | None = None
+    is_multimodal: bool = False
 
     @property
     def exact_match(self) -> dict[str, float]:
@@ -52,7 +54,13 @@ class Report:
         return {name: value for name, value in (counts | measured).items() if value}
 
     def __str__(self) -> str:
-        lines = [self.table(), f"Time:       {self.seconds:.0f} s", *self.notes(), *self._advice()]
+        lines = [
+            self.table(),
+            f"Time:       {self.seconds:.0f} s",
+            *self.notes(),
+            *[TEXT_ONLY] * self.is_multimodal,
+            *self._advice(),
+        ]
         return "\n".join(lines + ([self.url] if self.url else []))
 
     def table(self) -> str:

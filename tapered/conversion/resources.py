@@ -8,6 +8,7 @@ import torch
 from ..aliases import Config
 from ..checkpoint.output import existing_parent, work_folder
 from ..configuration.counting import count_parameters, empty_model
+from ..configuration.neurons import neurons_of
 from ..devices import CPU, require_memory, require_room
 from .healing.running import process_count
 from .options import Options
@@ -33,7 +34,9 @@ def check_resources(
         require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")
     if options.answers_only:
         require_memory("The source, in float32,", 4 * whole, device, "Drop --answers-only to cut a layer at a time.")
-        require_memory("The neurons' statistics", 4 * sum(w**2 for w in source.widths), CPU, "Drop --answers-only.")
+        layers, spec = empty_model(source).base_model.decoder_layers, source.family.mlp
+        squares = sum(part.width**2 + source.hidden_size**2 for layer in layers for part in neurons_of(layer, spec))
+        require_memory("The neurons' statistics", 4 * squares, CPU, "Drop --answers-only.")
     cut = [old for old, change in zip(source.widths, Plan.between(source, target).changes, strict=True) if change < 0]
     if cut:
         require_memory("Fitting one layer", 12 * max(cut) ** 2, device, "Use a device with more memory.")

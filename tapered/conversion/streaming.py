@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ..aliases import Model
+from ..configuration.detecting.layout import first
 from ..devices import Compute
 from ..errors import TaperedError
 from ..inference.streaming import resident, streamed
@@ -67,7 +68,7 @@ class LayerStream:
         """The next layer's output for one batch, on the device. The stream does not move."""
         args, kwargs = self.arguments[self.depth]
         with self.compute.autocast():
-            return layer(state.to(self.compute.device), *args, **kwargs).float()
+            return first(layer(state.to(self.compute.device), *args, **kwargs)).float()
 
     def own_weight(self) -> float:
         """The weight of the next layer's output in the next state, which is 1 unless DWA says otherwise."""

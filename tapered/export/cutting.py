@@ -10,6 +10,7 @@ from ..errors import TaperedError
 def cut_config(source: Config, depth: int) -> Config:
     config = with_layers(source, range(depth))
     config.tie_word_embeddings &= not (source.exit_lens and depth < source.num_hidden_layers)
+    vars(config).pop("other_parameters", None)
     config.exit_lens = False
     config.dwa_dilation = config.dwa_period = config.exit_depth = config.depth_sampler = None
     return config
@@ -20,6 +21,8 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
     body, source = model.base_model, model.config
     layers, prefix = source.num_hidden_layers, model.base_model_prefix
     notes = [f"The {layers - depth} layers past depth {depth} are left out."] if depth < layers else []
+    if hasattr(source, "other_parameters"):
+        notes.append("The towers are left out: this is the text model alone.")
     if body.dwa is not None:
         if any(body.dwa.offsets[slice(*span)].any() for at, span in body.dwa.spans.items() if at <= depth):
             raise TaperedError(

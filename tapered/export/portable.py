@@ -17,6 +17,8 @@ def older_fields(config: PreTrainedConfig) -> dict[str, Any]:
     if not (rope := getattr(config, "rope_parameters", None)):
         return fields
     full = dict(rope.get("full_attention", rope))
+    if "rope_theta" not in full:  # kinds of layer that only transformers 5 has
+        return fields
     fields["rope_theta"] = full.pop("rope_theta")
     if "partial_rotary_factor" in full:
         fields["partial_rotary_factor"] = full.pop("partial_rotary_factor")

@@ -16,12 +16,14 @@ from ..conversion.streaming import WeightStore
 from ..errors import TaperedError
 from .layouts import rope_type
 from .portable import make_tokenizer_portable, older_fields
+from .widths import padded_config, standing_alone
 
 
 def check_stock(config: Config) -> None:
     """A hybrid's cache counts tokens in its attention layers, and RWKV's first weights divide by its depth less one."""
+    standing_alone(padded_config(config)[0])
     kinds = getattr(config, "layer_types", None) or ["attention"]
-    if all(kind in ("linear_attention", "mamba") for kind in kinds) or (
+    if all(kind in ("linear_attention", "mamba", "conv") for kind in kinds) or (
         config.family.model_type == "rwkv" and config.num_hidden_layers == 1
     ):
         raise TaperedError(
@@ -54,9 +56,9 @@ def write_stock(model: Model, folder: Path, work: Path) -> tuple[transformers.Pr
 def padded(model: Model, work: Path) -> tuple[transformers.PreTrainedModel, str]:
     """The stock model, and what the padding costs."""
     config, store = model.config, WeightStore(work)
-    widest = max(config.widths)
-    grow_layers(model, [widest] * config.num_hidden_layers, store, trainable=False)
-    stock_config = config.to_stock()
+    stock_config, widths = padded_config(config)
+    stock_config, widest = standing_alone(stock_config), " or ".join(map(str, dict.fromkeys(widths)))
+    grow_layers(model, widths, store, trainable=False)
     stock_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
     stock = load_weights(stock_class, stock_config, model.state_dict() | store.tensors, like=model)
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from ..aliases import Model
 from ..configuration.counting import count_parameters, empty_model
+from ..configuration.neurons import Experts, has_experts
 
 __all__ = ["Cost", "count_parameters", "depth_costs", "empty_model"]
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k", "top_k_experts")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ def depth_costs(model: Model) -> list[Cost]:
         averaged = len(body.dwa.sources(depth)) if body.dwa is not None and depth in body.dwa.spans else 0
         parameters += count_parameters(layer) + averaged
         multiplies += sum(p.numel() for p in layer.parameters() if p.ndim == 2) + averaged * config.hidden_size
+        if has_experts(layer, config.family.mlp):  # a token passes through only some
+            stacked = Experts(layer, config.family.mlp).stacked
+            chosen = next(
+                filter(None, (getattr(config, name, None) for name in _CHOSEN_EXPERTS)), len(stacked.down_proj)
+            )
+            multiplies += sum(p[0].numel() for p in stacked.parameters()) * chosen
         lens = config.hidden_size**2 if body.lens is not None and depth < len(layers) else 0
         costs.append(Cost(parameters + lens, 2 * (multiplies + lens)))
     return costs

@@ -28,6 +28,7 @@ class TaperedHeadMixin(TaperedPreTrainedMixin):
         self.config, stock_body = config, self.base_model
         head = [child for child in self.children() if child is not stock_body]
         setattr(self, self.base_model_prefix, config.family.own_class("Model")(config))
+        self.base_model.feeds_language_head = isinstance(self, TaperedCausalLMMixin)
         for child in head:
             child.to_empty(device=self.base_model.device).apply(lambda m: getattr(m, "reset_parameters", bool)())
         self.post_init()
@@ -47,12 +48,8 @@ class TaperedCausalLMMixin(TaperedHeadMixin):
         with contextlib.suppress(TypeError):  # `transformers serve` looks it up in one of several copies of the module
             setattr(type(transformers), cls.__name__, cls)
         # Some families store a weight under another name than the module's. Files keep the stock name.
-        if renamings := get_checkpoint_conversion_mapping(names[cls.config_class.family.model_type]):
+        if renamings := get_checkpoint_conversion_mapping(names.get(cls.config_class.family.model_type, "")):
             register_checkpoint_conversion_mapping(cls.__name__, renamings, overwrite=True)
-
-    def __init__(self, config: TaperedConfigMixin) -> None:
-        super().__init__(config)
-        self.base_model.feeds_language_head = True
 
     def head_logits(self, hidden: Tensor) -> Tensor:
         """The logits for a `last_hidden_state`, with the family's scaling or capping."""

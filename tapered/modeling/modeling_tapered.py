@@ -72,7 +72,7 @@ class TaperedPreTrainedMixin(Stock):
         super().__init_subclass__()
         if hasattr(cls, "config_class") and not issubclass(cls.config_class, TaperedConfigMixin):
             defined = vars(sys.modules[cls.__module__]).values()
-            cls.config_class = next(c for c in defined if TaperedConfigMixin in getattr(c, "__bases__", ()))
+            cls.config_class = next(c for c in defined if isinstance(c, type) and "family" in vars(c))
             body = cls.config_class.family.stock_model()
             cls.base_model_prefix = body.base_model_prefix  # some stock heads differ, and cannot load the others' files
             cls.cache_name = "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
@@ -112,27 +112,28 @@ class TaperedModelMixin(TaperedPreTrainedMixin):
 
     def __init__(self, config: TaperedConfigMixin) -> None:
         config.validate_depth()  # from_pretrained sets its overrides after the config has checked itself
-        super().__init__(layerless(config))
+        self.build_layers(config)
         config._attn_implementation = self.config._attn_implementation
-
-        family, stock = config.family, config.to_stock()
-        for index, width in enumerate(config.widths):
-            layer_config = copy.copy(stock)
-            setattr(layer_config, family.width_field, width)
-            name = family.layer_class(config, index) if family.layer_class else f"{family.prefix}DecoderLayer"
-            layer = getattr(family.module, name)(layer_config, index)
-            layer.depth = index + 1
-            getattr(self, family.layers).append(layer)
         for module in self.modules():  # one config, as in a stock model, so that later changes reach every module
             if hasattr(module, "config"):
                 module.config = config
-
+        for depth, layer in enumerate(self.decoder_layers, 1):
+            layer.depth = depth
         self.built_depth = layers = config.num_hidden_layers
         dilation, period = config.dwa_dilation, config.dwa_period
         self.dwa = DepthWeightedAverage(layers, dilation, period) if dilation and period else None
         self.lens = ExitLens(layers, config.hidden_size) if config.exit_lens else None
-        self.feeds_language_head = False
+        self.feeds_language_head = True  # as far as it knows: it may be put inside any model
         self.post_init()
+
+    def build_layers(self, config: TaperedConfigMixin) -> None:
+        super().__init__(layerless(config))
+        family, stock = config.family, config.to_stock()
+        stock._attn_implementation = self.config._attn_implementation
+        for index, width in enumerate(config.widths):
+            setattr(layer_config := copy.copy(stock), family.width_field, width)
+            name = family.layer_class(config, index) if family.layer_class else f"{family.prefix}DecoderLayer"
+            getattr(self, family.layers).append(getattr(family.module, name)(layer_config, index))
 
     @property
     def decoder_layers(self) -> nn.ModuleList:

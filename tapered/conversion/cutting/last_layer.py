@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 from ...aliases import Config
+from ...configuration.neurons import Neurons
 from ..head import Head
 from ..streaming import LayerStream
 from ..tuning import token_batches, tune
-from .neurons import Neurons
 from .shrinking import relative_rates
 
 _BATCH_TOKENS = 256

@@ -8,6 +8,7 @@ import torch
 
 from ...aliases import Config, Model
 from ...checkpoint.loading import rebuild
+from ...configuration.neurons import has_experts, neurons_of
 from ...devices import CPU, Compute
 from ...errors import TaperedError
 from ...progress import progress
@@ -15,7 +16,6 @@ from ..calibration import Text
 from ..head import Head
 from ..streaming import LayerStream, WeightStore, working_copy
 from .last_layer import match_predictions
-from .neurons import Neurons
 from .shrinking import error_metric, shrink
 
 
@@ -53,7 +53,8 @@ def store_mlp(model: Model, index: int, layer: torch.nn.Module, store: WeightSto
     family = model.config.family
     prefix = f"{model.base_model_prefix}.{family.layers}.{index}.{family.mlp.name}."
     weights = getattr(layer, family.mlp.name).state_dict(prefix=prefix)
-    rounded = {name: weight.to(model.dtype) for name, weight in weights.items()}
+    saved = getattr(model.base_model.decoder_layers[index], family.mlp.name).state_dict(prefix=prefix)
+    rounded = {name: weight.to(saved[name].dtype) for name, weight in weights.items()}  # a router's bias may be float32
     for name, weight in rounded.items():
         if not weight.isfinite().all():
             raise TaperedError(f"{name} is not finite in {model.dtype}. Check the source, or save it in bfloat16.")
@@ -65,7 +66,8 @@ def grow_layers(model: Model, widths: list[int], store: WeightStore, trainable: 
     for index, (old, new) in enumerate(zip(model.config.widths, widths, strict=True)):
         if new > old:
             layer = working_copy(model.base_model.decoder_layers[index], Compute(CPU))
-            Neurons(layer, model.config.family.mlp).grow(new, trainable)
+            for neurons in neurons_of(layer, model.config.family.mlp):
+                neurons.grow(new, trainable)
             store_mlp(model, index, layer, store)
 
 
@@ -86,7 +88,7 @@ def shrink_layers(model: Model, widths: list[int], windows: torch.Tensor, comput
         layer = working_copy(layers[index], compute)
         if index in cut:
             shrink(stream, layer, spec, metric, widths[index])
-            if index == len(layers) - 1 and not spec.reads_neighbours:
+            if index == len(layers) - 1 and not spec.reads_neighbours and not has_experts(layer, spec):
                 match_predictions(stream, layer, model.config, final_norm, Head(model, compute), predictions)
             store_mlp(model, index, layer, store)
         if index < cut[-1]:

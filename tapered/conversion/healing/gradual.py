@@ -13,6 +13,7 @@ import torch
 from ...aliases import Config, Model
 from ...checkpoint.loading import load_model, own_weights, rebuild
 from ...checkpoint.output import remove
+from ...configuration.counting import Scheduled
 from ...configuration.sizes import with_layers
 from ...data.examples import Examples, SimilarLengths, pad
 from ...errors import TaperedError
@@ -133,7 +134,9 @@ class GradualShrinking:
             widths.append(max(goal, round(start * (goal / start) ** progress)))
         if not self.options.is_measured:
             return widths
-        return allocate(costs, sum(widths), multiple, self.options.rounds_every_width)
+        scheduled = Scheduled(with_layers(self.source.config, present))
+        total, round_all = sum(scheduled.of(widths)), self.options.rounds_every_width
+        return scheduled.filled(allocate(scheduled.of(costs), total, multiple, round_all))
 
     @functools.cached_property
     def _teacher(self) -> Teacher:

@@ -17,6 +17,7 @@ from transformers import TrainingArguments
 from ...aliases import Model
 from ...checkpoint.output import remove
 from ...checkpoint.saving import save_weights
+from ...configuration.neurons import neurons_of
 from ...devices import Compute, pick_device
 from ...training.arguments import check_trainer_device, training_arguments
 from ...training.resuming import last_whole_checkpoint
@@ -103,14 +104,16 @@ def prepare_student(student: Model) -> None:
             module.requires_grad_(True)
     for module in student.modules():  # the teacher runs with no dropout, so the student must too
         for name, value in list(vars(module).items()):
-            if isinstance(value, float) and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
+            if isinstance(value, float) and (
+                "dropout" in name or "jitter" in name or (name == "p" and isinstance(module, nn.Dropout))
+            ):
                 setattr(module, name, 0.0)
 
 
 def typical_weight(model: Model) -> float:
     """Learning rates are shares of this, since models differ tenfold in it."""
     spec = model.config.family.mlp
-    weights = [getattr(getattr(layer, spec.name), spec.inputs[0]).weight for layer in model.base_model.decoder_layers]
+    weights = [next(neurons_of(layer, spec)).inputs[0].weight for layer in model.base_model.decoder_layers]
     return torch.stack([weight.detach().float().std() for weight in weights]).median().item()
 
 

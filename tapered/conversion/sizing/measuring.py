@@ -6,13 +6,13 @@ import heapq
 import torch
 
 from ...aliases import Config, Model
+from ...configuration.counting import Scheduled
 from ...configuration.schedules import WIDTH_MULTIPLE
 from ...devices import Compute
 from ...progress import progress
 from ..calibration import Text
-from ..cutting.neurons import Neurons
 from ..cutting.resizing import final_norm_of, run_through
-from ..cutting.shrinking import error_metric, observe, rank, remove
+from ..cutting.shrinking import error_metric, observed_parts, rank, remove
 from ..head import Head
 from ..streaming import LayerStream, working_copy
 
@@ -28,7 +28,11 @@ def with_measured_widths(source: Model, target: Config, text: Text, compute: Com
     measured.intermediate_size = source.config.widths  # at a budget of 1, moving a trained neuron can only lose
     if options.budget != 1 or options.rounds_every_width:
         curves = cost_curves(source, text.calibration(), compute)
-        measured.intermediate_size = allocate(curves, sum(target.widths), text.multiple, options.rounds_every_width)
+        scheduled = Scheduled(source.config)
+        widths = allocate(
+            scheduled.of(curves), sum(scheduled.of(target.widths)), text.multiple, options.rounds_every_width
+        )
+        measured.intermediate_size = scheduled.filled(widths)
     return measured
 
 
@@ -49,13 +53,14 @@ def cost_curves(model: Model, windows: torch.Tensor, compute: Compute) -> list[t
     stream = LayerStream(model, _some(windows, _TOKENS_PER_NEURON * max(model.config.widths)), compute)
     curves = []
     trials: list[LayerStream] = []
-    for stored in progress("Measuring each layer", layers, unit="layer"):
+    for stored, width in zip(progress("Measuring each layer", layers, unit="layer"), model.config.widths, strict=True):
         layer, cut_layer = working_copy(stored, compute), working_copy(stored, compute)
-        neurons, seen = Neurons(cut_layer, spec), observe(stream, layer, spec, metric)
-        order, costs = rank(neurons, seen, neurons.width)
-        probed = int(_PROBE_SHARE * neurons.width)
-        remove(neurons, seen, order[:probed])
-        curves.append(costs.cpu().double() / costs[:probed].sum().clamp(min=1e-30).item())
+        costs, probed = torch.zeros(width, dtype=torch.float64), int(_PROBE_SHARE * width)
+        for neurons, seen in observed_parts(stream, cut_layer, spec, metric):  # experts lose a neuron each at once
+            order, own_costs = rank(neurons, seen, width)
+            remove(neurons, seen, order[:probed])
+            costs += own_costs.cpu()
+        curves.append(costs / costs[:probed].sum().clamp(min=1e-30))
         trial = probe.fork()
         trial.advance(cut_layer)
         for other in (stream, probe, *trials):

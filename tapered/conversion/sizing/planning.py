@@ -8,7 +8,7 @@ import torch
 
 from ...aliases import Config, Name
 from ...checkpoint.source import Source
-from ...configuration.counting import count_parameters, empty_model
+from ...configuration.counting import total_parameters
 from ...configuration.shape import Shape, ShapeOptions
 from ...configuration.sizes import Sizes, evenly_spaced_layers
 from ...configuration.tapering import taper
@@ -37,7 +37,7 @@ class Plan:
 
     @classmethod
     def between(cls, source: Config, target: Config, layers: list[int] | None = None) -> "Plan":
-        before, after = (count_parameters(empty_model(config)) for config in (source, target))
+        before, after = (total_parameters(config) for config in (source, target))
         count, itemsize = target.num_hidden_layers, (source.dtype or torch.float32).itemsize
         is_shallower = count < source.num_hidden_layers
         layers = (layers or evenly_spaced_layers(source.num_hidden_layers, count)) if is_shallower else None

@@ -1,0 +1,76 @@
+"""A tiny random copy of a model. Heads keep their size, since so much else in a config is measured against it."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ...errors import TaperedError
+
+VOCABULARY, WIDTH = 96, 48
+_HEADS, _FEWEST_LAYERS, _MOST_LAYERS, _MOST_PARAMETERS = 2, 4, 8, 40_000_000
+WIDTH_FIELDS = r".*(intermediate_size|ffn_hidden_size|ffn_dim|ff_dim)(_mlp)?|n_inner|dff|d_ff"
+_SIZES = {
+    WIDTH_FIELDS: WIDTH,
+    r"(moe_)?(num|n)_(local_|routed_)?experts": 4,
+    r"num_experts_per_tok|moe_k|moe_top_?k|top_k_experts": 2,
+    r"n_group|topk_group|n_shared_experts|num_shared_experts|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r".*lora_rank|mamba_d_state|linear_(key|value)_head_dim|mamba_chunk_size": 16,
+    r"linear_num_(key|value)_heads|index_n_heads": _HEADS,
+    r"sliding_window(_size)?|window_size|attention_chunk_size": 4,
+    r".*vocab_size.*": VOCABULARY,
+}
+_UNIMPORTANT = (
+    r"_name_or_path|architectures|auto_map|transformers_version|(torch_)?dtype|model_type|quantization_config"
+)
+
+
+def miniature_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    """The config's fields with its switches as they are, and every size that is known by its name made small."""
+    fields = {k: v for k, v in copy.deepcopy(config.to_dict()).items() if not re.fullmatch(_UNIMPORTANT, k)}
+    layers, heads, hidden = (
+        getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
+    )
+    if not isinstance(layers, int) or not isinstance(hidden, int) or not isinstance(heads, int | None):
+        raise TaperedError("its config gives no one number for its layers, its heads or its hidden size")
+    by_layer = [name for name, value in fields.items() if isinstance(value, list) and len(value) == layers]
+    by_layer = [name for name in by_layer if re.search("layer|intermediate", name)]
+    # Enough layers to have each kind, and one more, so that an exit has them too.
+    firsts = (fields[name].index(kind) + 2 for name in by_layer if "intermediate" not in name for kind in fields[name])
+    count = min(_MOST_LAYERS, layers, max([_FEWEST_LAYERS, *firsts]))
+    count = count if by_layer else max(count, _FEWEST_LAYERS)
+    for name, value in fields.items():
+        size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)
+        if name in by_layer:
+            fields[name] = [size or entry for entry in value[:count]]
+        elif size is not None and type(value) is int and value > 0:
+            fields[name] = size if size == WIDTH else min(size, value)
+        elif re.fullmatch(r"(pad|bos|eos)_token_id", name) and value is not None:
+            fields[name] = 1 if name[0] == "p" else 2
+        elif re.search("drop(out)?|jitter", name) and isinstance(value, float):
+            fields[name] = 0.0
+    small_hidden = hidden // heads * _HEADS if heads else 32
+    sizes = {"num_hidden_layers": count, "hidden_size": small_hidden, "num_attention_heads": _HEADS}
+    for name in ("num_key_value_heads", "num_kv_heads"):
+        sizes[name] = _HEADS if getattr(config, name, None) == heads else 1
+    if "mamba_n_heads" in fields:
+        inner = fields.get("mamba_expand", 2) * small_hidden
+        sizes |= {"mamba_n_heads": _HEADS, "mamba_d_head": inner // _HEADS, "mamba_d_ssm": inner}
+    named = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
+    return fields | {name: size for name, size in named.items() if fields.get(name) is not None}
+
+
+def random_model(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """With weights large enough that every part shows in the output, and no two vectors alike."""
+    with torch.device("meta"):
+        if cls(copy.deepcopy(config)).num_parameters() > _MOST_PARAMETERS:
+            raise TaperedError("no tiny copy of it could be made to check")
+    model = cls(copy.deepcopy(config)).float().eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        else:
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model

@@ -1,0 +1,63 @@
+"""`tapered families`: which of the installed transformers' model types are supported, and why the others are not."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from ...errors import TaperedError
+from ...progress import progress
+from ..counting import expert_layers
+from ..families import is_multimodal
+from ..tapering import as_tapered_config
+from .decoders import trial
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model_type: str
+    kind: str | None  # "dense", "mixture of experts" or "multimodal", or None if it is refused
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    verdicts: list[Verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"transformers": transformers.__version__} | asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{v.model_type:<28} " + (f"supported: {v.kind}" if v.kind else f"refused: {v.reason}")
+            for v in self.verdicts
+        ]
+        counts = Counter(verdict.kind or "refused" for verdict in self.verdicts)
+        totals = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
+        return "\n".join([*lines, f"transformers {transformers.__version__}: {totals}"])
+
+
+def families(model_types: Sequence[str] = ()) -> Survey:
+    """Check each of these model types at its default config. With none, check every causal and image-text type."""
+    known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    names = model_types or sorted(name for name in known if name in modeling_auto.CONFIG_MAPPING_NAMES)
+    return Survey([_verdict(name) for name in progress("Checking", names, unit="type", delay=2)])
+
+
+def _verdict(model_type: str) -> Verdict:
+    try:
+        with trial(model_type):
+            if model_type not in transformers.CONFIG_MAPPING:
+                raise TaperedError("this transformers does not have it")
+            config = transformers.CONFIG_MAPPING[model_type]()
+            if model_type == "jamba":
+                config.num_experts = 1
+            text = as_tapered_config(config)
+            kind = "multimodal" if is_multimodal(config) else "mixture of experts" if expert_layers(text) else "dense"
+    except TaperedError as error:
+        reason = str(error).removeprefix(f"The model type {model_type!r} is not supported: ")
+        return Verdict(model_type, None, reason.partition(" `tapered families`")[0])
+    return Verdict(model_type, kind)

@@ -1,0 +1,61 @@
+"""The stock config that a model is padded to."""
+
+import re
+
+import torch
+import transformers
+from transformers import PreTrainedConfig
+
+from ..aliases import Config
+from ..configuration.counting import empty_model, expert_layers
+from ..configuration.detecting.miniature import WIDTH_FIELDS
+from ..configuration.families import as_family_config
+from ..errors import TaperedError
+
+# Without images, these decoders are models that transformers also has alone.
+_ALONE = {
+    "qwen2_vl_text": "qwen2",
+    "qwen2_5_vl_text": "qwen2",
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
+
+
+def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
+    """The narrowest stock config that holds the model, and its widths."""
+    stock = config.to_stock()
+    if not hasattr(config.family, "width_of"):
+        return stock, [max(config.widths)] * config.num_hidden_layers
+    routed, widths = expert_layers(config), as_family_config(stock, config.family).widths
+    kinds = [routed, [index for index in range(config.num_hidden_layers) if index not in routed]]
+    names = [name for name, value in vars(stock).items() if re.fullmatch(WIDTH_FIELDS, name)]
+    for indices in filter(None, kinds):  # which field sets these layers' width is found by trying each
+        wanted = [max(config.widths[i] for i in indices) if index in indices else w for index, w in enumerate(widths)]
+        for name in names:
+            trial = type(stock).from_dict(stock.to_dict() | {name: wanted[indices[0]]})
+            tapered = as_family_config(trial, config.family)
+            if tapered.widths == wanted and _shapes(tapered, config.widths) == _shapes(config, config.widths):
+                stock, widths = trial, wanted
+                break
+    if any(own > width for own, width in zip(config.widths, widths, strict=True)):
+        raise TaperedError(
+            f"No field of a stock {stock.model_type} config gives MLPs as wide as this model's, and changes nothing "
+            "else. Serve it as it is, with trust_remote_code."
+        )
+    return stock, widths
+
+
+def _shapes(config: Config, widths: list[int]) -> list[torch.Size]:
+    config = type(config).from_dict(config.to_dict() | {"intermediate_size": widths})
+    return [parameter.shape for parameter in empty_model(config).parameters()]
+
+
+def standing_alone(stock: PreTrainedConfig) -> PreTrainedConfig:
+    """A config that AutoModelForCausalLM takes, for the decoder of a multimodal model."""
+    if type(stock) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return stock
+    if stock.model_type not in _ALONE:
+        raise TaperedError(f"transformers has no {stock.model_type} model without its towers. Serve the whole model.")
+    fields = {name: value for name, value in stock.to_dict().items() if name != "model_type"}
+    fields["rope_parameters"] = {k: v for k, v in fields["rope_parameters"].items() if "mrope" not in f"{k} {v}"}
+    return transformers.CONFIG_MAPPING[_ALONE[stock.model_type]].from_dict(fields)
