@@ -5,7 +5,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import tapered
 from tapered.configuration.families import FAMILIES
@@ -107,6 +107,60 @@ def with_uneven_vectors(model):
         if name.endswith("bias") or "norm" in name or ".ln_" in name:
             parameter += 0.1 * torch.randn_like(parameter)
     return model
+
+
+_ROUTED = {"num_experts_per_tok": 2, "intermediate_size": 32}
+MIXTURES = {
+    "mixtral": _ROUTED | {"num_local_experts": 4},
+    "qwen3_moe": _ROUTED | {"num_experts": 4, "moe_intermediate_size": 32, "intermediate_size": 64},
+    "olmoe": _ROUTED | {"num_experts": 4},
+    "granitemoe": _ROUTED | {"num_local_experts": 4, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+    "deepseek_v3": _ROUTED
+    | {"n_routed_experts": 4, "moe_intermediate_size": 32, "intermediate_size": 64, "first_k_dense_replace": 1}
+    | {"n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+}
+
+
+def mixture(family):
+    return stock_model(family, **MIXTURES[family])
+
+
+def multimodal(kind, text=None):
+    """A stock model, and its inputs for one picture that takes four tokens."""
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower |= {"image_size": 16, "patch_size": 4}
+    ids = torch.tensor([[1, 7, 310, *[300] * 4, 311, 9, 20, 31]])
+    inputs, settings = {"input_ids": ids, "pixel_values": torch.randn(1, 3, 16, 16)}, {"image_token_id": 300}
+    families = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_vl": "qwen3_vl_text", "qwen3_5": "qwen3_5_text"}
+    decoder = {}
+    if kind.startswith("qwen"):
+        tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        tower |= {
+            "patch_size": 4,
+            "num_position_embeddings": 16,
+            "deepstack_visual_indexes": [0] * (kind == "qwen3_vl"),
+        }
+        sections = [2, 1, 1]
+        decoder = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}}
+        decoder |= {"head_dim": 8} if kind == "qwen3_vl" else {}
+        settings |= {"vision_start_token_id": 310, "vision_end_token_id": 311, "video_token_id": 301}
+        inputs |= {"pixel_values": torch.randn(16, 96), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+        inputs["mm_token_type_ids"] = (ids == 300).int()
+    elif kind == "gemma3":
+        settings = {"image_token_index": 300, "mm_tokens_per_image": 4}
+        inputs["token_type_ids"] = (ids == 300).long()
+    elif kind == "mistral3":
+        tower |= {"model_type": "pixtral", "head_dim": 8}
+        settings, inputs["image_sizes"] = {"image_token_index": 300}, torch.tensor([[16, 16]])
+    elif kind == "llava":
+        tower |= {"model_type": "clip_vision_model", "patch_size": 8}
+        settings = {"image_token_index": 300, "image_seq_length": 4}
+    else:
+        settings, inputs["pixel_values"] = settings | {"pad_token_id": 0}, inputs["pixel_values"][None]
+    decoder = stock_config(text or families.get(kind, "llama"), **decoder)
+    config = AutoConfig.for_model(kind, text_config=decoder, vision_config=tower, **settings)
+    return with_uneven_vectors(AutoModelForImageTextToText.from_config(config).eval()), inputs
 
 
 def story(lines, seed=0):

@@ -1,5 +1,6 @@
 """An MLP as a set of neurons, whatever way its family lays out the weights."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -119,6 +120,9 @@ class Experts:
             weights = torch.stack([getattr(expert.mlp, name).weight.detach() for expert in experts])
             setattr(self.stacked, name, nn.Parameter(weights, False))
         self.stacked.intermediate_dim = experts[0].width
+        if experts[0].width % 8:  # as a model that is built with this width does
+            self.stacked.config = copy.copy(self.stacked.config)
+            self.stacked.config._experts_implementation = "eager"
 
 
 def neurons_of(layer: nn.Module, spec: Mlp) -> Iterator[Neurons]:

@@ -28,11 +28,15 @@ def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
         return stock, [max(config.widths)] * config.num_hidden_layers
     routed, widths = expert_layers(config), as_family_config(stock, config.family).widths
     kinds = [routed, [index for index in range(config.num_hidden_layers) if index not in routed]]
-    names = [name for name, value in vars(stock).items() if re.fullmatch(WIDTH_FIELDS, name)]
+    names = [
+        name for name, value in vars(stock).items() if re.fullmatch(WIDTH_FIELDS, name) and type(value) is not bool
+    ]
     for indices in filter(None, kinds):  # which field sets these layers' width is found by trying each
         wanted = [max(config.widths[i] for i in indices) if index in indices else w for index, w in enumerate(widths)]
         for name in names:
-            trial = type(stock).from_dict(stock.to_dict() | {name: wanted[indices[0]]})
+            # LFM2 would otherwise compute another width from this one.
+            exact = {"block_auto_adjust_ff_dim": False} if hasattr(stock, "block_auto_adjust_ff_dim") else {}
+            trial = type(stock).from_dict(stock.to_dict() | exact | {name: wanted[indices[0]]})
             tapered = as_family_config(trial, config.family)
             if tapered.widths == wanted and _shapes(tapered, config.widths) == _shapes(config, config.widths):
                 stock, widths = trial, wanted

@@ -14,6 +14,7 @@ from .configuration_tapered import Family, Stock, TaperedConfigMixin
 from .heads_tapered import kept_states
 from .modeling_tapered import DepthPass, TaperedLayerMixin, TaperedModelMixin
 
+_asked: ContextVar[dict[str, Any] | None] = ContextVar("asked", default=None)
 _running: ContextVar[DepthPass | None] = ContextVar("running", default=None)
 
 
@@ -75,14 +76,32 @@ class DetectedModelMixin(TaperedModelMixin):
     def build_layers(self, config: Any) -> None:
         super(TaperedModelMixin, self).__init__(config.to_stock())
         family, config._experts_implementation = config.family, self.config._experts_implementation
+        if any(size % 8 for size in (*config.widths, config.hidden_size)):  # the grouped kernel needs whole blocks
+            config._experts_implementation = "eager"
         for layer, width in zip(getattr(self, family.layers), config.widths, strict=True):
             layer.__class__ = getattr(family.module, type(layer).__name__)
             for module in family.resize(layer, width) if width != family.width_of(layer) else ():
                 self._init_weights(module)
 
 
+class OlderHeadMixin(Stock):
+    """Goes before a stock head that may pass no keyword arguments on to its base model."""
+
+    def forward(self, **kwargs: Any) -> Any:
+        token = _asked.set(
+            {name: kwargs.pop(name) for name in kwargs.keys() & {"exit_depth", "depth_pass", "loss_watch"}}
+        )
+        try:
+            return super().forward(**kwargs)
+        finally:
+            _asked.reset(token)
+
+
 class OlderModelMixin(Stock):
     """Goes before a stock model that passes no keyword arguments on to its layers, or whose layers return tuples."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **(_asked.get() or {}) | kwargs)
 
     def forward(self, depth_pass: DepthPass | None = None, **kwargs: Any) -> Any:
         token = _running.set(depth_pass)

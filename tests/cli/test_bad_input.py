@@ -47,9 +47,9 @@ def test_bad_options(source, tmp_path, options, cause):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model_type": "bert"}, "gemma2"),
+        ({"model_type": "bert"}, "encoder"),
         ({"model_type": "mamba"}, "no MLP"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+        ({"intermediate_size": [64, 64, 64, 64, 64, 32]}, "invalid"),
         ({"model_type": "jamba"}, "mixture of experts"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"auto_map": {"AutoModelForCausalLM": "own.OwnModel"}}, "its own code"),

@@ -17,9 +17,9 @@ from ...modeling.configuration_tapered import Family
 from ...progress import quiet
 from ..families import DETECTED, as_family_config, register_family_classes, stock_causal_class
 from .checks import SelfCheck, checking
-from .layout import SCALINGS, find_layout, head_fields
+from .layout import find_layout, head_scalings
 from .miniature import miniature_fields, random_model
-from .writing import decoder_source, imported, module_name
+from .writing import decoder_source, imported
 
 _passed: set[str] = set()
 
@@ -58,7 +58,7 @@ def detected_family(config: PreTrainedConfig) -> Family:
 def _check(config_class: Any, fields: dict[str, Any]) -> None:
     body, head = _stock_classes(config_class)
     # A scaling that is off in this config must still be right for the next.
-    fields = fields | {name: 1.7 for name in (head_fields(head) if head else ()) if name in SCALINGS and name in fields}
+    fields = fields | {name: 1.7 for name in head_scalings(head) if name in fields}
     config = config_class(**copy.deepcopy(fields))
     if (family := DETECTED.get(config_class.model_type)) is None:
         layout = find_layout(random_model(body, config))
@@ -74,7 +74,7 @@ def _check(config_class: Any, fields: dict[str, Any]) -> None:
         SelfCheck(stock, tapered).run()
     except BaseException:
         if family.model_type not in DETECTED:
-            del sys.modules[module_name(family.model_type)]
+            del sys.modules[family.module.__name__]
         raise
     DETECTED[family.model_type] = family
     register_family_classes(family)

@@ -15,13 +15,6 @@ from ..neurons import Mlp
 from .miniature import VOCABULARY
 
 Calls = dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any], Any]]
-# Config fields that a head may apply to its logits, each with its formula. The self-check tells if one is missed.
-SCALINGS = {
-    "logit_scale": "{} * config.logit_scale",
-    "logits_scaling": "{} / config.logits_scaling",
-    "lm_head_multiplier": "{} * config.lm_head_multiplier",
-    "final_logit_softcapping": "soft_cap({}, config)",
-}
 
 
 @dataclass(frozen=True)
@@ -34,9 +27,14 @@ class Layout:
     passes_keywords: bool
 
 
-def head_fields(head: type) -> list[str]:
-    """The names that a head's `forward` reads from itself or its config, in order."""
-    return list(dict.fromkeys(re.findall(r"self\.(?:config\.|model\.)?(\w+)", inspect.getsource(head.forward))))
+def head_scalings(head: Any) -> dict[str, str]:
+    """The config fields that a head applies to its logits, each with its formula. The self-check tells of any missed."""
+    source = "" if head is None else inspect.getsource(head.forward)
+    found = re.findall(
+        r"([*/])=? self\.(?:config\.|model\.)?(logits?_scal(?:e|ing)|lm_head_multiplier|final_logit_softcapping)",
+        source,
+    )
+    return {name: "soft_cap({}, config)" if "cap" in name else f"{{}} {sign} config.{name}" for sign, name in found}
 
 
 def first(output: Any) -> Any:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...errors import TaperedError
 
 VOCABULARY, WIDTH = 96, 48
-_HEADS, _FEWEST_LAYERS, _MOST_LAYERS, _MOST_PARAMETERS = 2, 4, 8, 40_000_000
+_HEADS, _FEWEST_LAYERS, _MOST_PARAMETERS = 2, 4, 40_000_000
 WIDTH_FIELDS = r".*(intermediate_size|ffn_hidden_size|ffn_dim|ff_dim)(_mlp)?|n_inner|dff|d_ff"
 _SIZES = {
     WIDTH_FIELDS: WIDTH,
@@ -36,15 +36,18 @@ def miniature_fields(config: PreTrainedConfig) -> dict[str, Any]:
     if not isinstance(layers, int) or not isinstance(hidden, int) or not isinstance(heads, int | None):
         raise TaperedError("its config gives no one number for its layers, its heads or its hidden size")
     by_layer = [name for name, value in fields.items() if isinstance(value, list) and len(value) == layers]
-    by_layer = [name for name in by_layer if re.search("layer|intermediate", name)]
-    # Enough layers to have each kind, and one more, so that an exit has them too.
-    firsts = (fields[name].index(kind) + 2 for name in by_layer if "intermediate" not in name for kind in fields[name])
-    count = min(_MOST_LAYERS, layers, max([_FEWEST_LAYERS, *firsts]))
-    count = count if by_layer else max(count, _FEWEST_LAYERS)
+    by_layer = [name for name in by_layer if not re.search("token|section|factor|indices|idxs", name)]
+    # The first layer of each kind, and one more at the end, so that an exit has every kind too.
+    kinds = (fields[name].index(kind) for name in by_layer if isinstance(fields[name][0], str) for kind in fields[name])
+    picked = sorted({*range(_FEWEST_LAYERS - 1), *kinds})
+    picked = [min(index, layers - 1) for index in (*picked, picked[-1] + 1)]
+    count = len(picked)
     for name, value in fields.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)
         if name in by_layer:
-            fields[name] = [size or entry for entry in value[:count]]
+            fields[name] = [size or value[index] for index in picked]
+        elif name in ("attn_layer_indices", "full_attn_idxs") and (value or name == "attn_layer_indices"):
+            fields[name] = [1]
         elif size is not None and type(value) is int and value > 0:
             fields[name] = size if size == WIDTH else min(size, value)
         elif re.fullmatch(r"(pad|bos|eos)_token_id", name) and value is not None:

@@ -59,5 +59,5 @@ def _verdict(model_type: str) -> Verdict:
             kind = "multimodal" if is_multimodal(config) else "mixture of experts" if expert_layers(text) else "dense"
     except TaperedError as error:
         reason = str(error).removeprefix(f"The model type {model_type!r} is not supported: ")
-        return Verdict(model_type, None, reason.partition(" `tapered families`")[0])
+        return Verdict(model_type, None, reason.partition(" `tapered families`")[0].rstrip("."))
     return Verdict(model_type, kind)

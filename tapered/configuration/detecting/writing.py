@@ -13,7 +13,7 @@ import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ... import modeling
-from .layout import SCALINGS, Layout, head_fields
+from .layout import Layout, head_scalings
 
 _HEADS = {
     "ForSequenceClassification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -29,7 +29,7 @@ from {config.__module__} import {config.__name__}
 
 from .capping_tapered import soft_cap
 from .detected_tapered import DetectedConfigMixin, DetectedFamily, DetectedModelMixin
-from .detected_tapered import OlderLayerMixin, OlderModelMixin, PlainCausalLM
+from .detected_tapered import OlderHeadMixin, OlderLayerMixin, OlderModelMixin, PlainCausalLM
 from .heads_tapered import TaperedCausalLMMixin, TaperedHeadMixin
 from .modeling_tapered import TaperedLayerMixin
 
@@ -66,8 +66,8 @@ class Tapered{prefix}Config(MultimodalConfigMixin, {config.__name__}):
 def decoder_source(config: type, body: type, head: type | None, layout: Layout, has_positions: bool) -> str:
     prefix, (package, _, file) = body.__name__.removesuffix("Model"), body.__module__.rpartition(".")
     is_older, scaling = bool(layout.returned) or not layout.passes_keywords, "logits"
-    for name in (name for name in (head_fields(head) if head else ()) if name in SCALINGS):
-        scaling = SCALINGS[name].format(scaling)
+    for formula in head_scalings(head).values():
+        scaling = formula.format(scaling)
     # Another config of this family may use other kinds of layer.
     defined = (part for part in vars(sys.modules[body.__module__]).values() if isinstance(part, type))
     layers = [
@@ -85,8 +85,9 @@ def decoder_source(config: type, body: type, head: type | None, layout: Layout, 
             f"class {prefix}ForCausalLM(PlainCausalLM, stock.{base}, GenerationMixin): body = stock.{body.__name__}"
         ]
     causal = f"{prefix}ForCausalLM" if head is None else f"stock.{head.__name__}"
+    causal = f"OlderHeadMixin, {causal}" if is_older else causal
     classes += [f"class Tapered{prefix}ForCausalLM(TaperedCausalLMMixin, {causal}, GenerationMixin): ..."]
-    for kind, mapping in _HEADS.items():
+    for kind, mapping in () if is_older else _HEADS.items():  # an older one might silently drop exit_depth
         if config in mapping and mapping[config].__module__ == body.__module__:
             classes += [f"class Tapered{prefix}{kind}(TaperedHeadMixin, stock.{mapping[config].__name__}): ..."]
     return _DECODER.format(
