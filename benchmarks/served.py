@@ -16,9 +16,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 
 import tapered
+from tapered.checkpoint.loading import load_model, own_weights
 from tapered.checkpoint.source import Source
 from tapered.data import read_examples
 from tapered.data.examples import IGNORED
@@ -85,6 +87,23 @@ def exact_match(folder: Path, file: Path, test: Path) -> float:
     return statistics.mean(json.loads(record.read_text()))
 
 
+@torch.no_grad()
+def rounded_exact_match(folder: Path, file: Path, test: Path) -> float:
+    """With each matrix rounded to its type in `file`, and the arithmetic in torch, which is ten times as fast here.
+
+    Blocks lie along rows, so the file's reordering of the rows of queries and keys changes nothing.
+    """
+    if not (record := file.with_suffix(f".{test.stem}.rounded.json")).exists():
+        model = own_weights(load_model(folder, torch.float32))
+        types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(file).tensors}
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DECI, model.config.num_hidden_layers)
+        for name, weight in model.named_parameters():
+            kind = types[names.get_name(name, (".weight", ".bias"))]
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+        record.write_text(json.dumps(tapered.evaluate(model, test, answers_only=True).exact_match))
+    return json.loads(record.read_text())
+
+
 def speeds(files: Sequence[Path], rounds: int) -> list[tuple[float, float]]:
     """Tokens a second for a prompt and for decoding: the medians, with the files interleaved."""
     options = ["-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-r", 1, "-t", torch.get_num_threads(), "-o", "json"]
@@ -103,9 +122,10 @@ def serving_table(
     kinds: Sequence[str] = KINDS,
     rounds: int = 5,
 ) -> str:
-    """Ratios are to the first folder's file of the same type."""
+    """Ratios are to the first folder's file of the same type. `scored` names the files to score in the server too."""
     files = {(folder, kind): quantized(folder, kind, work) for kind in kinds for folder in folders}
-    shares = {key: f"{100 * exact_match(key[0], file, test):.1f}" for key, file in files.items() if key[1] in scored}
+    shares = {key: f"{100 * exact_match(key[0], file, test):.1f}" for key, file in files.items() if file.stem in scored}
+    rounded = {key: f"{100 * rounded_exact_match(key[0], file, test):.1f}" for key, file in files.items()}
     timed = zip(files.items(), speeds(list(files.values()), rounds), strict=True)
     figures = {key: (file.stat().st_size / 1e6, *speed) for (key, file), speed in timed}
     rows = []
@@ -113,8 +133,8 @@ def serving_table(
         cells = [
             f"{value:.1f} ({value / base:.2f})" for value, base in zip(own, figures[folders[0], kind], strict=True)
         ]
-        rows.append([folder.name, kind, cells[0], shares.get((folder, kind), ""), *cells[1:]])
-    return table(["", "type", "MB", "exact match", "prompt tokens a second", "decoding"], rows)
+        rows.append([folder.name, kind, cells[0], rounded[folder, kind], shares.get((folder, kind), ""), *cells[1:]])
+    return table(["", "type", "MB", "exact match", "in llama-server", "prompt tokens a second", "decoding"], rows)
 
 
 def main() -> None:
@@ -123,13 +143,12 @@ def main() -> None:
     parser.add_argument("--test", type=Path, required=True, help="rows to score")
     parser.add_argument("--work", type=Path, default=Path("runs/served"))
     parser.add_argument("--types", nargs="+", default=KINDS)
-    parser.add_argument("--score", nargs="*", help="the types to score (default: all)")
+    parser.add_argument("--score", nargs="+", default=[], help="files to score in llama-server too, such as half.Q8_0")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
-    scored = args.types if args.score is None else args.score
     print(hardware(torch.device("cpu")), end="\n\n")
-    print(serving_table(args.folders, args.test, args.work, scored, args.types, args.rounds))
+    print(serving_table(args.folders, args.test, args.work, args.score, args.types, args.rounds))
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/task"))
     parser.add_argument("--only", action="append", help="an arm to run, beside tuned (default: all)")
     parser.add_argument(
-        "--score", action="append", choices=served.KINDS, help="types to score (default: Q8_0 and Q4_0)"
+        "--score", action="append", choices=served.KINDS, help="types of size 0.5 to score in llama-server"
     )
     parser.add_argument("--no-serving", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--plot", help="where to draw exact match against size")
@@ -165,7 +165,11 @@ def main() -> None:
         plot(runs, args.plot)
     if not args.no_serving:  # 2SSP's zeros would be timed as if they were weights
         folders = [args.work / name for name in runs if name != "2ssp"]
-        print(served.serving_table(folders, args.test, args.work, args.score or served.KINDS[1:]))
+        print(
+            served.serving_table(
+                folders, args.test, args.work, [f"size-{CONTROL_SIZE}.{kind}" for kind in args.score or ()]
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..analysis import analyze
 from ..checkpoint.publish import push
-from ..configuration.detecting.survey import families
+from ..configuration.detecting.survey import supported_families
 from ..conversion import convert_checkpoint, plan
 from ..data import Data
 from ..errors import TaperedError
@@ -75,7 +75,7 @@ def _generate(options: Options) -> None:
 
 
 COMMANDS: dict[str, Callable[[Options], None]] = {
-    "families": _printing(families),
+    "families": _printing(supported_families),
     "plan": _printing(plan),
     "convert": _printing(convert_checkpoint),
     "push": _printing(push),

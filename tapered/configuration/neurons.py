@@ -91,7 +91,7 @@ class _Expert(nn.Module):
         self.act_fn = stacked.act_fn
         for name in ("gate_up_proj", "down_proj"):
             weight = getattr(stacked, name)[index].detach()
-            setattr(self, name, linear := nn.Linear(*weight.shape[::-1], bias=False, device="meta"))
+            setattr(self, name, linear := nn.Linear(weight.shape[1], len(weight), bias=False, device="meta"))
             linear.weight = nn.Parameter(weight, False)
 
     def forward(self: Any, tokens: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from ..errors import TaperedError
 def cut_config(source: Config, depth: int) -> Config:
     config = with_layers(source, range(depth))
     config.tie_word_embeddings &= not (source.exit_lens and depth < source.num_hidden_layers)
-    vars(config).pop("other_parameters", None)
+    config.__dict__.pop("other_parameters", None)
     config.exit_lens = False
     config.dwa_dilation = config.dwa_period = config.exit_depth = config.depth_sampler = None
     return config

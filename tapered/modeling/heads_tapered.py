@@ -25,8 +25,7 @@ class TaperedHeadMixin(TaperedPreTrainedMixin):
         # The stock `__init__` insists on a stock body. With no layers and on the meta device, that costs nothing.
         with torch.device("meta"):
             super().__init__(layerless(config))
-        self.config, stock_body = config, self.base_model
-        head = [child for child in self.children() if child is not stock_body]
+        self.config, head = config, [child for child in self.children() if child is not self.base_model]
         setattr(self, self.base_model_prefix, config.family.own_class("Model")(config))
         self.base_model.feeds_language_head = isinstance(self, TaperedCausalLMMixin)
         for child in head:
@@ -66,8 +65,7 @@ class TaperedCausalLMMixin(TaperedHeadMixin):
         exit_depth: int | None = None, return_dict: bool | None = None, **kwargs: Any,
     ) -> ModelOutput | tuple[Any, ...]:  # fmt: skip
         """The stock call, up to `exit_depth`. In training, a depth sampler adds a drawn exit's loss to `loss`."""
-        body, sampler = self.base_model, self.config.depth_sampler
-        depth = body.resolve_depth(exit_depth)
+        body, sampler, depth = self.base_model, self.config.depth_sampler, self.base_model.resolve_depth(exit_depth)
         if not self.training and not torch.compiler.is_compiling():
             self.warn_if_untrained(depth)
         kwargs |= {self.cache_name: past_key_values if cache is None else cache, "exit_depth": depth}
@@ -107,9 +105,7 @@ class TaperedCausalLMMixin(TaperedHeadMixin):
 
 def kept_states(states: Tensor, logits_to_keep: int | Tensor) -> Tensor:
     """The positions that a stock head reads: the last few, a list for all rows or for each, or a mask."""
-    if isinstance(logits_to_keep, int):
-        return states[:, -logits_to_keep:]
-    if logits_to_keep.ndim == 1:
-        return states[:, logits_to_keep]
+    if isinstance(logits_to_keep, int) or logits_to_keep.ndim == 1:
+        return states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
     is_mask = logits_to_keep.dtype == torch.bool
     return states[logits_to_keep] if is_mask else states.take_along_dim(logits_to_keep[..., None], dim=1)

@@ -83,10 +83,8 @@ class TaperedPreTrainedMixin(Stock):
         return _RemoteCall(object.__new__, type(self)), (), self.__getstate__()
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, DepthWeightedAverage | ExitLens):
-            init.zeros_(module.offsets)
-        else:
-            super()._init_weights(module)
+        is_ours = isinstance(module, DepthWeightedAverage | ExitLens)
+        init.zeros_(module.offsets) if is_ours else super()._init_weights(module)
 
     def _initialize_weights(self, module: nn.Module, *_: bool) -> None:
         # Told that the code is custom, transformers skips the modules from which GPT-2 scales its output projections.
@@ -102,8 +100,7 @@ class TaperedPreTrainedMixin(Stock):
 
 def layerless(config: TaperedConfigMixin) -> PreTrainedConfig:
     """A stock config from which a stock `__init__` builds everything but the layers."""
-    stock = config.to_stock()
-    stock.num_hidden_layers = 0
+    (stock := config.to_stock()).num_hidden_layers = 0
     return stock
 
 
@@ -114,10 +111,9 @@ class TaperedModelMixin(TaperedPreTrainedMixin):
         config.validate_depth()  # from_pretrained sets its overrides after the config has checked itself
         self.build_layers(config)
         config._attn_implementation = self.config._attn_implementation
-        for module in self.modules():  # one config, as in a stock model, so that later changes reach every module
-            if hasattr(module, "config"):
-                module.config = config
-        for depth, layer in enumerate(self.decoder_layers, 1):
+        for module in (part for part in self.modules() if hasattr(part, "config")):
+            module.config = config  # one, as in a stock model, so that later changes reach every module
+        for depth, layer in enumerate(getattr(self, config.family.layers), 1):
             layer.depth = depth
         self.built_depth = layers = config.num_hidden_layers
         dilation, period = config.dwa_dilation, config.dwa_period
@@ -141,8 +137,7 @@ class TaperedModelMixin(TaperedPreTrainedMixin):
 
     def resolve_depth(self, exit_depth: int | None) -> int:
         """The number of layers that a call with this `exit_depth` runs."""
-        layers = len(self.decoder_layers)
-        depth = self.config.exit_depth if exit_depth is None else exit_depth
+        layers, depth = len(self.decoder_layers), self.config.exit_depth if exit_depth is None else exit_depth
         depth = layers if depth is None else check_count("exit_depth", depth, high=layers)
         # `assistant_early_exit` lowers this field while it drafts.
         return min(depth, self.config.num_hidden_layers) if layers == self.built_depth else depth

@@ -14,6 +14,16 @@ from .modeling_tapered import TaperedModelMixin
 from .telescopic_tapered import LossWatch, draw_depth
 
 
+def _copy_attention(source: Any, target: Any) -> None:
+    """Each part may have its own kind, and the public setter would give one to all."""
+    for old, new in [
+        (source, target),
+        *((getattr(source, name), getattr(target, name)) for name in source.sub_configs),
+    ]:
+        if old is not None:
+            new._attn_implementation_internal = old._attn_implementation
+
+
 class MultimodalConfigMixin(Stock):
     """The tapered fields are in `text_config`."""
 
@@ -38,9 +48,7 @@ class MultimodalConfigMixin(Stock):
     def to_stock(self) -> Any:
         fields = {name: value for name, value in self.to_dict().items() if name not in ("model_type", "auto_map")}
         stock = self.stock_class(**copy.deepcopy(fields) | {"text_config": self.text_config.to_stock()})
-        for name in ("", *self.sub_configs):
-            if (own := getattr(self, name, self)) is not None:
-                getattr(stock, name, stock)._attn_implementation_internal = own._attn_implementation
+        _copy_attention(self, stock)
         return stock
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
@@ -73,13 +81,8 @@ class MultimodalMixin(Stock):
     def __init__(self, config: Any) -> None:
         super().__init__(config.to_stock())
         stock, family = self.config, config.text_config.family
-        for name in (
-            "",
-            *config.sub_configs,
-        ):  # one config, as in a stock model, so that later changes reach every part
-            if (own := getattr(config, name, config)) is not None:
-                own._attn_implementation_internal = getattr(stock, name, stock)._attn_implementation
-        for module in self.modules():
+        _copy_attention(stock, config)
+        for module in self.modules():  # one config, as in a stock model, so that later changes reach every part
             if getattr(module, "config", None) is stock:
                 module.config = config
         self.decoder_path = next(name for name, part in self.named_modules() if type(part) is family.stock_model())

@@ -1,9 +1,6 @@
-"""RWKV with a width for each layer, DWA and exits.
-
-The stock model drops keyword arguments on the way to a block. Outside training it also halves its state every few
-blocks, which would put DWA's sources on different scales. Here the state is divided only on its way into each norm,
-which gives the same bits, but loses the guard against float16 overflow: use bfloat16 or float32.
-"""
+"""RWKV with a width for each layer, DWA and exits. The stock model drops keyword arguments on the way to a block, and
+outside training halves its state every few blocks, which would put DWA's sources on different scales. Here the state is
+divided only on its way into each norm: the same bits, but float16 may overflow. Use bfloat16 or float32."""
 
 import warnings
 from typing import Any

@@ -38,6 +38,6 @@ class LossWatch:
 
     def _on_state(self, _: torch.Tensor) -> None:
         if not self.loss_was_used:
-            cause = "depth_sampler is set, but this trainer computes its own loss, so the telescopic term is dropped."
+            cause = "depth_sampler is set, but the loss is computed elsewhere, so the telescopic term is dropped."
             fix = "Train on the model's `loss`, add tapered.training.TelescopicTrainerMixin, or unset depth_sampler."
             warnings.warn(f"{cause} {fix}", stacklevel=1)

@@ -121,8 +121,9 @@ def test_each_kind_loads_and_runs_without_the_package(ids, tmp_path):
 import pathlib, torch, transformers
 for name in ("CausalLM/gptj", "CausalLM/mixture", "ImageTextToText/llava"):
     auto = getattr(transformers, "AutoModelFor" + name.split("/")[0])
-    auto.from_pretrained({str(tmp_path)!r} + "/" + name, trust_remote_code=True).save_pretrained({str(tmp_path)!r} + "/again" + name)
-    model = auto.from_pretrained({str(tmp_path)!r} + "/again" + name, trust_remote_code=True)
+    folder = pathlib.Path({str(tmp_path)!r}, name)
+    auto.from_pretrained(folder, trust_remote_code=True).save_pretrained(folder / "again")
+    model = auto.from_pretrained(folder / "again", trust_remote_code=True)
     print(model.generate(torch.tensor({ids[:1].tolist()}), max_new_tokens=4, exit_depth=4).tolist())"""
     printed = commands.process([sys.executable, "-c", commands.WITHOUT_PACKAGE + script])
     assert [json.loads(line) for line in printed.splitlines()] == expected

@@ -126,7 +126,7 @@ class SelfCheck:
         expect_equal(self.plain.exit_logits(depth_pass.states[self.depth], self.depth), self.at_exit)
 
     def cache(self) -> None:
-        settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "use_cache": True}
+        settings: dict[str, Any] = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "use_cache": True}
         settings |= {
             "attention_mask": torch.ones_like(self.ids),
             "output_logits": True,

@@ -88,7 +88,7 @@ def _stock_classes(config_class: Any) -> tuple[type, type | None]:
         ) is None or "text" not in config_class.model_type:
             raise TaperedError("it is no causal language model")
         return body, None
-    if hasattr(config_class, "is_decoder") or getattr(config_class, "is_encoder_decoder", False):
+    if config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config_class, "is_encoder_decoder", False):
         raise TaperedError("it is an encoder, or half of a model that has one")
     return _body_of(head, config_class), head
 

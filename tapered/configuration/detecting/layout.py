@@ -28,7 +28,7 @@ class Layout:
 
 
 def head_scalings(head: Any) -> dict[str, str]:
-    """The config fields that a head applies to its logits, each with its formula. The self-check tells of any missed."""
+    """The config fields that a head applies to its logits, each with its formula. The self-check finds any missed."""
     source = "" if head is None else inspect.getsource(head.forward)
     found = re.findall(
         r"([*/])=? self\.(?:config\.|model\.)?(logits?_scal(?:e|ing)|lm_head_multiplier|final_logit_softcapping)",

@@ -61,7 +61,7 @@ def with_text(config: PreTrainedConfig, text: Config) -> PreTrainedConfig:
 
 def _around(cls: Any, config: PreTrainedConfig, text: Config) -> PreTrainedConfig:
     text = copy.deepcopy(text)
-    vars(text).pop("other_parameters", None)
+    text.__dict__.pop("other_parameters", None)
     fields = {name: value for name, value in config.to_dict().items() if name not in ("model_type", "architectures")}
     return cls(**fields | {"text_config": text})
 

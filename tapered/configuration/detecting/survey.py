@@ -40,11 +40,21 @@ class Survey:
         return "\n".join([*lines, f"transformers {transformers.__version__}: {totals}"])
 
 
-def families(model_types: Sequence[str] = ()) -> Survey:
+def supported_families(model_types: Sequence[str] = ()) -> Survey:
     """Check each of these model types at its default config. With none, check every causal and image-text type."""
     known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     names = model_types or sorted(name for name in known if name in modeling_auto.CONFIG_MAPPING_NAMES)
     return Survey([_verdict(name) for name in progress("Checking", names, unit="type", delay=2)])
+
+
+def _example_config(model_type: str) -> transformers.PreTrainedConfig:
+    """The default, with what some leave for each checkpoint to give, and do not run without."""
+    config = transformers.CONFIG_MAPPING[model_type](**{"num_experts": 1} if model_type == "jamba" else {})
+    text = config.text_config if is_multimodal(config) else config
+    for name in ("head_dim", "num_key_value_heads", "num_experts_per_tok"):
+        if vars(text).get(name, 0) is None:
+            setattr(text, name, text.hidden_size // text.num_attention_heads if name == "head_dim" else 2)
+    return config
 
 
 def _verdict(model_type: str) -> Verdict:
@@ -52,9 +62,7 @@ def _verdict(model_type: str) -> Verdict:
         with trial(model_type):
             if model_type not in transformers.CONFIG_MAPPING:
                 raise TaperedError("this transformers does not have it")
-            config = transformers.CONFIG_MAPPING[model_type]()
-            if model_type == "jamba":
-                config.num_experts = 1
+            config = _example_config(model_type)
             text = as_tapered_config(config)
             kind = "multimodal" if is_multimodal(config) else "mixture of experts" if expert_layers(text) else "dense"
     except TaperedError as error:
