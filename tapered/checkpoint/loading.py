@@ -13,11 +13,10 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Config, Model, Name, Tokenizer
-from ..configuration.counting import expert_layers
 from ..configuration.detecting.multimodal import head_class, with_text
 from ..configuration.families import family_of, is_multimodal, model_class, text_part
 from ..configuration.tapering import as_tapered_config
@@ -64,6 +63,10 @@ def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreT
         cause = str(error.__cause__) if isinstance(error, StrictDataclassError) else first_line(error)
         raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error
     check_supported(config.to_dict() | ({"quantization_config": None} if may_be_quantised else {}))
+    if is_multimodal(config) and "tie_word_embeddings" not in fields:  # then, as in Mistral 3, the default can be wrong
+        has_head = any(name.endswith("lm_head.weight") for name in files.tensor_names())
+        for part in (config, config.text_config) if has_head else ():
+            part.tie_word_embeddings = False
     text = text_part(config)
     if not -text.vocab_size <= (getattr(text, "pad_token_id", None) or 0) < text.vocab_size:
         raise TaperedError(f"The config of {files} has a pad_token_id beyond its vocab_size. Correct {CONFIG}.")
@@ -159,11 +162,10 @@ def load_as_saved(
     if getattr(config, "quantization_config", None) and not is_multimodal(config):  # it cannot be rebuilt afterwards
         config = as_tapered_config(config)
     loader = head_class(config) if is_multimodal(config) else AutoModelForCausalLM
+    if (weights := stacks and _with_stacked_experts(files, config, stacks)) and not is_multimodal(config):
+        loader = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     try:
         with quiet():
-            weights = stacks and _with_stacked_experts(files, config, stacks)
-            if weights:
-                loader = loader if is_multimodal(config) else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
             model, report = loader.from_pretrained(
                 None if weights else str(files.folder),
                 **{"state_dict": weights} if weights else {},
@@ -177,7 +179,7 @@ def load_as_saved(
         raise TaperedError(f"The weights of {files} are missing or truncated: {first_line(error)} {fix}") from error
     except ImportError as error:
         raise TaperedError(f"{files} needs another package: {first_line(error)} Install it.") from error
-    except (MemoryError, TaperedError):
+    except MemoryError:
         raise
     except Exception as error:  # each layer checks the config in its own way
         cause = f"{type(error).__name__}: {first_line(error)}"
@@ -190,6 +192,8 @@ def load_as_saved(
         if whole:
             raise TaperedError(problem)
         warnings.warn(problem, stacklevel=2)
+    if whole and (note := passed_over(model, files)):
+        warnings.warn(note, stacklevel=2)
     model.name_or_path = files.name
     if weights and (files.folder / GENERATION).exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(files.folder)
@@ -199,19 +203,24 @@ def load_as_saved(
 def _with_stacked_experts(files: Repository, config: PreTrainedConfig, folder: Path) -> dict[str, torch.Tensor] | None:
     names = [name for name in matching(WEIGHTS, file_names(files.folder)) if name.endswith(".safetensors")]
     names = [WEIGHT_ENTRIES[0]] if WEIGHT_ENTRIES[0] in names else names
-    is_mixture = names and expert_layers(as_tapered_config(config))
-    return stacked_weights([files.folder / name for name in names], folder) if is_mixture else None
+    return stacked_weights([files.folder / name for name in names], folder)
+
+
+def passed_over(model: PreTrainedModel, files: Repository) -> str | None:
+    """Names the tensors that transformers knows and does not load, such as a layer that predicts further tokens."""
+    patterns, used = (
+        model._keys_to_ignore_on_load_unexpected or (),
+        {*model.state_dict(), *model.base_model.state_dict()},
+    )
+    known = (key for key in files.tensor_names() if any(re.search(pattern, key) for pattern in patterns))
+    if unused := [key for key in known if key not in used and not re.fullmatch(_RECOMPUTED, key)]:
+        return f"{len(unused)} tensors that transformers does not load are left out, such as {min(unused)}."
+    return None
 
 
 def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable[str]) -> str | None:
-    """What the files hold and the config does not describe, even where transformers knows to pass over it."""
-    unused, patterns = set(unexpected), list(model._keys_to_ignore_on_load_unexpected or ())
-    for name in matching(WEIGHTS, file_names(files.folder)) if patterns else ():
-        if name.endswith(".safetensors"):
-            with safe_open(files.folder / name, "pt") as file:
-                keys = set(file.keys()) - model.state_dict().keys() - model.base_model.state_dict().keys()
-            unused |= {key for key in keys if any(re.search(pattern, key) for pattern in patterns)}
-    if unused := {key for key in unused if not re.fullmatch(_RECOMPUTED, key)}:
+    """What the files hold and the config does not describe."""
+    if unused := {key for key in unexpected if not re.fullmatch(_RECOMPUTED, key)}:
         return (
             f"{len(unused)} tensors of {files} have no place in the model, such as {min(unused)}. Correct {CONFIG}, "
             "or to drop them on purpose, load the model with transformers and save it."
@@ -251,10 +260,12 @@ def unscaled_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     }
 
 
-def load_weights(cls: type[Model], config: Config, weights: dict[str, torch.Tensor], like: Model) -> Model:
+def load_weights(
+    cls: type[Model], config: Config, weights: dict[str, torch.Tensor], like: Model, dtype: torch.dtype | None = None
+) -> Model:
     """A `cls` that holds these very tensors, with the dtype, name and generation config of the model `like`."""
     with quiet():
-        model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=like.dtype)
+        model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or like.dtype)
     model._weight_conversions = None  # so that it is saved under the names of the family's files, not its modules
     model.generation_config = copy.deepcopy(like.generation_config)
     model.name_or_path = model.config.name_or_path = like.name_or_path

@@ -24,6 +24,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils import disable_progress_bars
+from safetensors import SafetensorError, safe_open
 
 from ..aliases import Name
 from ..errors import TaperedError, first_line
@@ -109,6 +110,18 @@ class Repository:
                 f"{self} holds two sets of weights. {files[0]} is read, and the shards are not.", stacklevel=1
             )
         self.fetch("|".join(map(re.escape, files)), decisive=())
+
+    def tensor_names(self) -> list[str]:
+        """As far as that needs no download of the weights."""
+        single, index = WEIGHT_ENTRIES[:2]
+        if (self.folder / single).is_file():
+            with contextlib.suppress(SafetensorError), safe_open(self.folder / single, "pt") as file:
+                return list(file.keys())
+        return [
+            name
+            for path in self.fetch(re.escape(index), decisive=()).values()
+            for name in read_json(path).get("weight_map", ())
+        ]
 
     def _shards(self, entry: str) -> list[str]:
         if not entry.endswith(".json"):

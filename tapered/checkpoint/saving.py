@@ -135,7 +135,8 @@ class Writer:
     def add_papers(self, folder: Path, config: PreTrainedConfig, step: Step, use: str | None = None) -> None:
         earlier = [] if self.source is None else self.source.earlier_steps()
         legal = [file.name for file in self.origin.legal_files]
-        steps = [*earlier, replace(step, weights=weights_digest(folder), legal_files=legal)]
+        notes = step.notes + ([self.source.left_out] if self.source and self.source.left_out else [])
+        steps = [*earlier, replace(step, notes=notes, weights=weights_digest(folder), legal_files=legal)]
         write_history(folder, steps)
         is_chat = bool(self.tokenizer is not None and self.tokenizer.chat_template)
         (folder / CARD).write_text(draw_card(self.name, config, self.origin, steps, is_chat, use), encoding="utf-8")

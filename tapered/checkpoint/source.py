@@ -8,13 +8,13 @@ import torch
 from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
-from ..configuration.counting import empty_model
+from ..configuration.counting import empty_model, expert_layers
 from ..configuration.families import is_multimodal, text_part
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, first_line
 from .contents import CONFIG, HISTORY
 from .history import Step, read_history
-from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, read_config, within
+from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, passed_over, read_config, within
 from .origin import Origin
 from .repository import Repository
 
@@ -24,6 +24,9 @@ class Source:
 
     With `whole`, as for a command that writes a checkpoint, a tensor that the model does not use is an error.
     """
+
+    scratch: Path | None = None  # where a mixture's experts may be stacked, if not among the temporary files
+    left_out: str | None = None
 
     def __init__(
         self,
@@ -76,10 +79,11 @@ class Source:
     @cached_property
     def model(self) -> Model:
         """Of a multimodal model, the text decoder."""
-        if self.whole:
-            self._stacks = tempfile.TemporaryDirectory(prefix="tapered-experts-", ignore_cleanup_errors=True)
-        stacks = Path(self._stacks.name) if self.whole else None
+        if is_stacked := self.whole and bool(expert_layers(self.config)):
+            self._stacks = tempfile.TemporaryDirectory(prefix=".tapered-", dir=self.scratch, ignore_cleanup_errors=True)
+        stacks = Path(self._stacks.name) if is_stacked else None
         loaded = load_as_saved(self.files, self.dtype, self._saved_config, self.whole, stacks)
+        self.left_out = passed_over(loaded, self.files) if self.whole else None
         self._around = loaded if self.is_multimodal else None
         return as_tapered_model(loaded)
 

@@ -192,7 +192,7 @@ def _add_analyze(commands: Commands) -> None:
     parser.add_argument("--seed", type=_whole, help="(default: 0)")
     add = _add_data(parser, "running text, or rows with prompt and answer columns", seq_len="32 of running text")
     _add_other_data(add, "ood", "the same, from another distribution", "--data-split")
-    add("--samples", type=_whole, metavar="N", help="examples of each (default: 100)")
+    add("--samples", type=_whole, metavar="N", help="examples of each, from 8 to 500 (default: 100)")
     _add_compute(parser)
 
 

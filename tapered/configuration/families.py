@@ -77,6 +77,8 @@ def family_of(config: dict[str, Any]) -> Family:
             "This config has a per_layer_config, which tapered does not read. If it only sets widths, give those as "
             "a list in a tapered config's intermediate_size."
         )
+    if config.get("use_bidirectional_attention") in (True, "all"):
+        raise TaperedError("This model attends to later tokens, so its losses on text mean nothing. Use a causal one.")
     if model_type in ("mamba", "mamba2", "falcon_mamba"):
         raise TaperedError("Pure Mamba has no MLP, so there is no width to taper. Use jamba with one expert.")
     if model_type == "jamba" and (config.get("num_experts") or 1) > 1:

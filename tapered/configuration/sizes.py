@@ -75,7 +75,7 @@ class Sizes:
             smallest = self.smallest(multiple)
             raise TaperedError(
                 f"size is {size}, and the smallest possible for this model is {smallest}: {layers} layers of width "
-                f"{multiple}, beside the embeddings. Give at least {smallest}."
+                f"{multiple}, beside the embeddings. Give at least {smallest}, or a smaller --multiple-of."
             )
         return layers, total
 

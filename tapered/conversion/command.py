@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.history import Step
 from ..checkpoint.loading import check_supported, load_tokenizer, own_weights, rebuild, within
-from ..checkpoint.output import check_output, staged, work_folder
+from ..checkpoint.output import check_output, existing_parent, staged, work_folder
 from ..checkpoint.publish import check_login, open_repository, push
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
@@ -108,6 +108,7 @@ def convert_checkpoint(
     source = Source(name, None, revision, subfolder, whole=True)
     inputs = [source.files.folder, *local_paths(settings.data), *local_paths(settings.eval_data)]
     folder = check_output(out, inputs, overwrite)
+    source.scratch = existing_parent(work_folder(folder))
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
     writer = Writer(source, tokenizer, source.files, out)
     named = {**options} if schedule is Options.schedule else {"schedule": schedule, **options}

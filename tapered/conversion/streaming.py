@@ -51,9 +51,9 @@ class LayerStream:
             return recorder.calls
 
         with streamed(model, compute.device), resident(body.get_input_embeddings(), compute.device):
-            # With no padding, the arguments for one window broadcast over any batch.
-            self.arguments = [(args, kwargs) for _, args, kwargs in record(windows[:1])]
             batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
+            # With no padding, they depend only on the batch's shape.
+            self.arguments = {len(ids): [call[1:] for call in record(ids)] for ids in (batches[0], batches[-1])}
             self.states: list[torch.Tensor] = [
                 record(batch)[0][0].cpu()
                 for batch in progress("Embedding", batches, unit="batch", delay=2, leave=False)
@@ -66,7 +66,7 @@ class LayerStream:
 
     def call(self, layer: nn.Module, state: torch.Tensor) -> torch.Tensor:
         """The next layer's output for one batch, on the device. The stream does not move."""
-        args, kwargs = self.arguments[self.depth]
+        args, kwargs = self.arguments[len(state)][self.depth]
         with self.compute.autocast():
             return first(layer(state.to(self.compute.device), *args, **kwargs)).float()
 

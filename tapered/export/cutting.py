@@ -20,7 +20,7 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
     """The first `depth` layers, with that exit's logits, and a note of everything that is left behind."""
     body, source = model.base_model, model.config
     layers, prefix = source.num_hidden_layers, model.base_model_prefix
-    notes = [f"The {layers - depth} layers past depth {depth} are left out."] if depth < layers else []
+    notes = [f"Only the first {depth} of {layers} layers are kept."] if depth < layers else []
     if hasattr(source, "other_parameters"):
         notes.append("The towers are left out: this is the text model alone.")
     if body.dwa is not None:

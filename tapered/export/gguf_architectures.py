@@ -69,6 +69,12 @@ def _rope(config: Config, kind: str = "full_attention") -> dict[str, Any]:
     return rope.get(kind, rope)
 
 
+def _is_usual_yarn(rope: dict[str, Any]) -> bool:
+    usual = {"beta_fast": 32, "beta_slow": 1, "attention_factor": 1 + 0.1 * math.log(rope["factor"]), "truncate": True}
+    given = {name: value for name, value in rope.items() if name not in _YARN_FIELDS and value is not None}
+    return all(name in usual and math.isclose(value, usual[name], rel_tol=1e-4) for name, value in given.items())
+
+
 def _lacking(config: Config, choice: Architecture) -> dict[str, object]:
     activation = _field(config, "hidden_activation", "hidden_act", "activation_function")
     has_biases, rope = _field(config, "attention_bias", "use_bias"), _rope(config)
@@ -77,7 +83,7 @@ def _lacking(config: Config, choice: Architecture) -> dict[str, object]:
     return {
         f"the activation {activation}": activation not in choice.activations,
         f"RoPE of type {rope_type(config)}": rope_type(config) not in choice.ropes,
-        "these YaRN settings": rope_type(config) == "yarn" and rope.keys() - _YARN_FIELDS,
+        "these YaRN settings": rope_type(config) == "yarn" and not _is_usual_yarn(rope),
         "scaled RoPE in its windows": is_periodic
         and rope is not (own := _rope(config, "sliding_attention"))
         and own.get("rope_type", "default") != "default",

@@ -26,7 +26,9 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int, stops: Se
     model = spec["model"]
     if model["type"] != "BPE":
         raise TaperedError(_UNKNOWN)
-    if len(tokenizer) > vocab_size:
+    added = tokenizer.added_tokens_decoder
+    # Gemma 3's small models have the token for a picture, and no embedding for it.
+    if any(index not in added or not added[index].special for index in range(vocab_size, len(tokenizer))):
         raise TaperedError(
             f"The tokenizer has {len(tokenizer)} tokens, and the model {vocab_size}. Use the model's own."
         )
@@ -43,8 +45,9 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int, stops: Se
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitting_rule(spec))
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    if model["byte_fallback"]:  # llama.cpp prints an added token as it is, and Gemma's runs of spaces are such tokens
+        tokens = [t.replace("▁", " ") if i in added and not added[i].special else t for i, t in enumerate(tokens)]
     writer.add_token_list(tokens)
-    added = tokenizer.added_tokens_decoder
     writer.add_token_types([_kind(by_id.get(i), added.get(i), model["byte_fallback"]) for i in range(vocab_size)])
 
     for role in ("bos", "unk", "pad"):

@@ -30,7 +30,7 @@ def check_mlx(config: Config) -> None:
     lacking = {
         f"the activation {activation}": activation != ("gelu_pytorch_tanh" if is_gemma else "silu"),
         f"RoPE of type {rope_type(config)}": rope_type(config) not in _FAMILIES[family],
-        "sliding-window attention": not is_gemma and any(sliding_layers(config)),
+        "sliding-window attention": family not in ("gemma3_text", "phi3") and any(sliding_layers(config)),
         "windows in this order": is_gemma and sliding_period(config) is None,
         "capped logits": getattr(config, "final_logit_softcapping", None),
         "attention biases": family in ("qwen3", "gemma3_text") and config.attention_bias,
@@ -45,9 +45,19 @@ def as_mlx(model: Model) -> Foreign:
         return _as_openelm(model)
     fields |= {"model_file": "mlx_tapered.py", "mlp_widths": config.widths, "mlp_output": config.family.mlp.output}
     note = f"mlx-lm runs it in its own {config.family.model_type} model, which a short file gives the real widths."
+    if config.family.model_type == "phi3" and any(sliding_layers(config)):
+        note += f" It has no sliding window there, so keep texts within the window's {config.sliding_window:,} tokens."
     if rope_type(config) == "longrope":
         note += " It uses RoPE's factors for long texts at every length, as it does for the source."
+    note += _quantising(config)
     return Foreign(fields, tensors, note, "mlx_lm.server --model {} --trust-remote-code", "mlx_tapered.py")
+
+
+def _quantising(config: Config) -> str:
+    """mlx-lm passes over a matrix whose rows do not fill its groups, and says nothing."""
+    if any(width % 32 for width in config.widths):
+        return " Its quantiser will skip some MLPs: for that, convert with --multiple-of 32."
+    return " To quantise it, give --q-group-size 32." * any(width % 64 for width in config.widths)
 
 
 def _as_openelm(model: Model) -> Foreign:
@@ -71,5 +81,5 @@ def _as_openelm(model: Model) -> Foreign:
         "rope_freq_constant": config.rope_parameters["rope_theta"],
         "max_context_length": config.max_position_embeddings,
     }
-    note = "mlx-lm runs it in its own OpenELM model, with the real widths and no padding."
+    note = "mlx-lm runs it in its own OpenELM model, with the real widths and no padding." + _quantising(config)
     return Foreign(fields, tensors, note, "mlx_lm.server --model {}")

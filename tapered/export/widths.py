@@ -43,8 +43,8 @@ def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
                 break
     if any(own > width for own, width in zip(config.widths, widths, strict=True)):
         raise TaperedError(
-            f"No field of a stock {stock.model_type} config gives MLPs as wide as this model's, and changes nothing "
-            "else. Serve it as it is, with trust_remote_code."
+            f"A stock {stock.model_type} cannot have MLPs as wide as these: its config ties their width to other parts, "
+            "such as shared experts. Serve the checkpoint as it is, with trust_remote_code."
         )
     return stock, widths
 

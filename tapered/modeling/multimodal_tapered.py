@@ -1,10 +1,12 @@
 """A stock multimodal model around a tapered text decoder. Its towers and projector stay as they are."""
 
+import contextlib
 import copy
 import inspect
 import os
 from typing import Any, ClassVar
 
+import transformers
 from huggingface_hub.dataclasses import strict
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -12,6 +14,13 @@ from .configuration_tapered import Stock
 from .heads_tapered import kept_states
 from .modeling_tapered import TaperedModelMixin
 from .telescopic_tapered import LossWatch, draw_depth
+
+
+def _of_text(name: str) -> property:
+    """So that setting it on the whole config, or in `from_pretrained`, is not silently lost."""
+    return property(
+        lambda self: getattr(self.text_config, name), lambda self, value: setattr(self.text_config, name, value)
+    )
 
 
 def _copy_attention(source: Any, target: Any) -> None:
@@ -30,6 +39,7 @@ class MultimodalConfigMixin(Stock):
     text_class: ClassVar[Any]
     stock_class: ClassVar[Any]
     own_classes: ClassVar[dict[str, str]]  # by Auto class
+    exit_depth, depth_sampler = _of_text("exit_depth"), _of_text("depth_sampler")
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -40,6 +50,7 @@ class MultimodalConfigMixin(Stock):
     def __post_init__(self, **kwargs: Any) -> None:
         text: Any = self.text_config  # type: ignore[has-type]
         text = text if isinstance(text, self.text_class) else self.text_class.from_dict(dict(text or {}))
+        text.update({name: kwargs.pop(name) for name in kwargs.keys() & {"exit_depth", "depth_sampler"}})
         self.text_config = text.to_stock()
         super().__post_init__(**kwargs)
         self.text_config = text
@@ -68,6 +79,8 @@ class MultimodalMixin(Stock):
         stock_forward = cls.forward
         if hasattr(cls, "generate"):  # Trainer's label smoothing shifts the labels only for the names in here
             MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[cls.__name__] = cls.__name__
+            with contextlib.suppress(TypeError):  # where `transformers serve` looks it up
+                setattr(type(transformers), cls.__name__, cls)
 
         def forward(self: MultimodalMixin, *args: Any, **kwargs: Any) -> Any:
             return self._call(stock_forward, dict(zip(names[1:], args, strict=False)) | kwargs)

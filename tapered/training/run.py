@@ -23,7 +23,7 @@ from transformers import (
 
 from ..aliases import Config, Model
 from ..checkpoint.history import Step, public_value
-from ..checkpoint.loading import fingerprint, load_model, own_weights, rebuild
+from ..checkpoint.loading import fingerprint, load_model, load_weights, own_weights, rebuild
 from ..checkpoint.output import remove
 from ..checkpoint.repository import read_json
 from ..checkpoint.saving import Writer
@@ -197,8 +197,8 @@ class Run(TrainerCallback):
                 shutil.copyfile(file, result / "adapter" / file.name)
         else:
             model = load_model(trained)
-        for parameter in model.parameters():  # not `to`, which would round RoPE's frequencies too
-            parameter.data = parameter.data.to(dtype)
+        # Not `to`, which would also round RoPE's frequencies, and the parts that a family keeps in float32.
+        model = load_weights(type(model), model.config, model.state_dict(), like=model, dtype=dtype)
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise TaperedError(f"The trained weights overflow {dtype}. Save the source in bfloat16, and train again.")
         model.config.use_cache, model.config.dtype = self.config.use_cache, dtype  # Trainer turns the cache off

@@ -95,7 +95,6 @@ def test_an_adapter_beside_the_weights_is_named(own, text_file, tmp_path):
         ("llama", "v_head.weight", {}, "v_head.weight"),
         ("llama", None, {"num_hidden_layers": 5}, "model.layers.5"),
         ("llama", None, {"tie_word_embeddings": True}, "lm_head.weight"),
-        ("qwen3_5_text", "mtp.fc.weight", {}, "mtp.fc.weight"),  # which transformers passes over in silence
         ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", {}, None),
     ],
 )
@@ -106,6 +105,15 @@ def test_every_tensor_is_used_or_named(family, extra, changes, cause, tmp_path):
     edit(own / "config.json", **changes)
     arguments = ["convert", own, tmp_path / "out", "--schedule", "keep"]
     assert cause in commands.refuse(tmp_path, *arguments) if cause else "lossless" in commands.succeed(*arguments)
+
+
+def test_tensors_that_transformers_passes_over_in_silence_are_named(tmp_path):
+    tiny.stock_model("qwen3_5_text").save_pretrained(own := tmp_path / "in")
+    tensors = {name: tensor.clone() for name, tensor in load_file(own / "model.safetensors").items()}
+    save_file(tensors | {"mtp.fc.weight": torch.ones(4)}, own / "model.safetensors")
+    with pytest.warns(UserWarning, match="mtp.fc.weight"):
+        commands.succeed("convert", own, tmp_path / "out", "--schedule", "keep")
+    assert "mtp.fc.weight" in (tmp_path / "out" / "README.md").read_text()
 
 
 @pytest.mark.parametrize("status", [500, 429])

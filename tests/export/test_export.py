@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on PATH")
+OLMO_ROPE = {"full_attention": tiny.YARN | {"beta_fast": 32, "attention_factor": 1.1386294}}
+OLMO_ROPE["sliding_attention"] = {"rope_type": "default", "rope_theta": 100.0}
 
 
 def save(folder, family="llama", tokenizer=None, **options):
@@ -48,7 +50,7 @@ def test_a_stock_export_has_the_exits_logits(family, ids, depth, tmp_path):
         ("rwkv", {}, "gguf", "not rwkv"),
         ("gemma", {}, "decilm", "vllm serve"),
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 5}, "gguf", "in this order"),
-        ("phi3", {"sliding_window": 4}, "mlx", "sliding-window"),
+        ("mistral", {}, "mlx", "sliding-window"),
         ("mistral", {}, "gguf", "sliding-window"),
         ("llama", {"hidden_act": "relu"}, "gguf", "activation"),
         ("gemma", {"tie_word_embeddings": False}, "gguf", "separate head"),
@@ -100,6 +102,7 @@ def sentencepiece_tokenizer():
         ("phi3", {}, sentencepiece_tokenizer),
         ("phi3", tiny.LONGROPE, tiny.tokenizer),
         ("olmo2", {"tie_word_embeddings": True, "exit_lens": False}, tiny.tokenizer),
+        ("olmo3", {"rope_parameters": OLMO_ROPE}, tiny.tokenizer),
         ("cohere", {"exit_lens": False}, tiny.tokenizer),
         *((family, {}, tiny.tokenizer) for family in ("granite", "smollm3", "olmo3", "starcoder2", "gpt_neox", "gpt2")),
         ("qwen3", {"tie_word_embeddings": True, "exit_lens": False, "head_dim": 16}, tiny.tokenizer),
@@ -177,3 +180,13 @@ def test_a_folder_for_another_runtime_has_no_padding_and_can_be_pushed(hub, form
     assert sum(tensor.numel() for tensor in tensors.values()) == model.num_parameters()
     commands.succeed("push", tmp_path / "out", "user/a")
     assert set(hub.repos["user/a"]) == {file.name for file in (tmp_path / "out").iterdir()}
+
+
+def test_gemmas_runs_of_spaces_are_spaces_and_its_picture_token_may_lack_an_embedding(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_tokens(["▁▁▁▁"])
+    size = len(tokenizer)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    save(tmp_path / "in", "gemma3_text", tokenizer, vocab_size=size)
+    commands.succeed("export", tmp_path / "in", tmp_path / "out.gguf")
+    assert gguf.GGUFReader(tmp_path / "out.gguf").fields["tokenizer.ggml.tokens"].contents()[size - 1 :] == ["    "]

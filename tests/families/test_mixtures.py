@@ -93,3 +93,7 @@ def test_experts_stay_on_disk_until_their_layer_is_cut(tmp_path):
     with open("/proc/self/maps") as maps:
         files = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps if ".safetensors" in line]
     assert all(any(start <= p.data_ptr() < end for start, end in files) for p in source.model.parameters())
+
+
+def test_the_config_gives_vllm_the_scale_of_the_logits():
+    assert tapered.taper(tiny.mixture("granitemoe").config, "keep").logit_scale == 0.5

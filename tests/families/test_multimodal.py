@@ -1,4 +1,5 @@
 import copy
+import json
 
 import commands
 import pytest
@@ -68,3 +69,21 @@ def test_taper_takes_a_multimodal_config_and_a_decoder_put_in_by_hand_warns(tmp_
     by_hand = LlavaConfig(text_config=config.text_config, vision_config=config.vision_config, image_token_index=300)
     with pytest.warns(UserWarning, match="telescopic term is dropped"):
         AutoModelForImageTextToText.from_config(by_hand).train()(**inputs, labels=inputs["input_ids"]).loss.backward()
+
+
+def test_an_exit_set_on_the_whole_config_reaches_the_decoder(tmp_path):
+    stock, inputs = tiny.multimodal("llava")
+    (model := tapered.convert(stock, "keep")).save_pretrained(tmp_path)
+    expected, model.config.exit_depth = model(**inputs, exit_depth=2).logits, 2
+    loaded = AutoModelForImageTextToText.from_pretrained(tmp_path, exit_depth=2)
+    assert torch.equal(model(**inputs).logits, expected) and torch.equal(loaded(**inputs).logits, expected)
+
+
+def test_a_head_of_its_own_is_kept_where_the_config_does_not_say(tmp_path):
+    stock, inputs = tiny.multimodal("mistral3")
+    stock.lm_head.weight, stock.config.tie_word_embeddings = torch.nn.Parameter(torch.randn(tiny.VOCAB, 32)), False
+    stock.save_pretrained(tmp_path / "in")
+    fields = json.loads((tmp_path / "in" / "config.json").read_text())
+    (tmp_path / "in" / "config.json").write_text(json.dumps({k: v for k, v in fields.items() if "tie_" not in k}))
+    commands.succeed("convert", tmp_path / "in", tmp_path / "out", "--schedule", "keep")
+    assert_close(AutoModelForImageTextToText.from_pretrained(tmp_path / "out")(**inputs).logits, stock(**inputs).logits)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import tempfile
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +28,9 @@ def checking(claim: str) -> Iterator[None]:
         raise
     except Exception as error:  # a stock model can raise anything
         cause = (
-            "" if isinstance(error, _Differs) else f" ({type(error).__name__}: {first_line(error)[:120].rstrip('.')})"
+            ""
+            if isinstance(error, _Differs)
+            else f" ({type(error).__name__}: {textwrap.shorten(first_line(error).rstrip('.'), 120)})"
         )
         raise TaperedError(f"it fails the check that {claim}{cause}") from error
 
@@ -43,6 +46,11 @@ def expect_equal(ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 def logits(model: nn.Module, ids: torch.Tensor, **options: Any) -> torch.Tensor:
     return model(input_ids=ids, use_cache=False, **options).logits
+
+
+def expect_causal(model: nn.Module, ids: torch.Tensor) -> None:
+    """Or else every loss that a command reports would be of a model that can read the answer."""
+    expect_equal(logits(model, ids[:, :4]), logits(model, ids)[:, :4])
 
 
 def holding(weights: PreTrainedModel, config: Config, **fields: Any) -> Model:
@@ -63,6 +71,7 @@ class SelfCheck:
     def run(self) -> None:
         claims: dict[str, Callable[[], None]] = {
             "with its features off it equals the stock model": self.features_off,
+            "no token sees a later one": lambda: expect_causal(self.stock, self.ids),
             "widening is lossless": self.widening,
             "DWA matches its formula": self.dwa,
             "an exit equals a stock model cut there": self.exit,
@@ -138,11 +147,9 @@ class SelfCheck:
             expect_equal(torch.stack(written.logits, dim=1), whole[:, -3:])
 
     def layer_by_layer(self) -> None:
-        """As a conversion does it: with the arguments that the model gives its layers for one row."""
+        """As a conversion does it: with the arguments that the model gives its layers for other rows."""
         body = self.plain.base_model
-        (one, _), (both, last) = (
-            watch(body, ids, depth_pass=body.new_pass()) for ids in (self.ids[:1].flip(1), self.ids)
-        )
+        (one, _), (both, last) = (watch(body, ids, depth_pass=body.new_pass()) for ids in (self.ids.flip(1), self.ids))
         state = both[body.decoder_layers[0]][0][0]
         for layer in body.decoder_layers:
             state = first(layer(state, *one[layer][0][1:], **one[layer][1]))

@@ -41,7 +41,7 @@ def trial(model_type: str) -> Iterator[None]:
     except TaperedError as error:
         if "is not supported" in str(error):  # of its text decoder, and already a whole message
             raise
-        fix = "`tapered families` lists those that are."
+        fix = "`tapered families` lists the supported ones."
         raise TaperedError(f"The model type {model_type!r} is not supported: {error}. {fix}") from error
 
 

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import importlib.util
+import re
 import shutil
 import sys
 import tempfile
@@ -40,7 +41,7 @@ class Tapered{prefix}Config(DetectedConfigMixin, {config.__name__}):
         final_norm={layout.final_norm!r}, mlp_name={layout.mlp.name!r}, projections={projections!r},
         scale_logits=lambda logits, config: {scaling},
     )
-{positions}
+{extras}
 {classes}
 '''
 _MULTIMODAL = '''\
@@ -90,10 +91,14 @@ def decoder_source(config: type, body: type, head: type | None, layout: Layout, 
     for kind, mapping in () if is_older else _HEADS.items():  # an older one might silently drop exit_depth
         if config in mapping and mapping[config].__module__ == body.__module__:
             classes += [f"class Tapered{prefix}{kind}(TaperedHeadMixin, stock.{mapping[config].__name__}): ..."]
+    extras = "" if has_positions else "    max_position_embeddings = 2**20  # it has no limit of its own\n"
+    if factors := [formula for name, formula in head_scalings(head).items() if re.search("scaling|multiplier", name)]:
+        extras += "    # vLLM applies the head itself, and scales by this.\n"
+        extras += f"    logit_scale = property(lambda config: {factors[0].format('1.0')})\n"
     return _DECODER.format(
         prefix=prefix, package=package, file=file, config=config, body=body, layout=layout, scaling=scaling,
         projections=(*layout.mlp.inputs, layout.mlp.output), classes="\n".join(classes),
-        positions="" if has_positions else "    max_position_embeddings = 2**20  # it has no limit of its own\n",
+        extras=extras,
     )  # fmt: skip
 
 
