@@ -43,7 +43,7 @@ def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
                 break
     if any(own > width for own, width in zip(config.widths, widths, strict=True)):
         raise TaperedError(
-            f"A stock {stock.model_type} cannot have MLPs as wide as these: its config ties their width to other parts, "
+            f"A stock {stock.model_type} cannot have MLPs as wide as these: one field sizes them and other parts, "
             "such as shared experts. Serve the checkpoint as it is, with trust_remote_code."
         )
     return stock, widths

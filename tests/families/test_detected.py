@@ -89,12 +89,11 @@ def test_a_wrong_guess_is_refused_by_the_check_that_it_fails(monkeypatch, wrong,
 
 
 def test_the_survey_names_each_kind_and_each_reason():
-    names = ["llama", "phi", "mixtral", "llava", "mamba", "bert", "gpt_oss", "nothing"]
+    names = ["llama", "phi", "mixtral", "llava", "mamba", "bert", "gpt_oss", "nothing", "paligemma"]
     verdicts = json.loads(commands.succeed("families", *names, "--json"))["verdicts"]
-    assert [verdict["kind"] for verdict in verdicts] == ["dense", "dense", "mixture of experts", "multimodal"] + [
-        None
-    ] * 4
-    causes = ["no MLP", "encoder", "experts are not stored", "does not have it"]
+    kinds = ["dense", "dense", "mixture of experts", "multimodal"]
+    assert [verdict["kind"] for verdict in verdicts] == kinds + [None] * 5
+    causes = ["no MLP", "encoder", "experts are not stored", "does not have it", "later tokens"]
     assert all(cause in verdict["reason"] for cause, verdict in zip(causes, verdicts[4:], strict=True))
 
 

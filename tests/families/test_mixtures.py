@@ -97,3 +97,14 @@ def test_experts_stay_on_disk_until_their_layer_is_cut(tmp_path):
 
 def test_the_config_gives_vllm_the_scale_of_the_logits():
     assert tapered.taper(tiny.mixture("granitemoe").config, "keep").logit_scale == 0.5
+
+
+def test_a_router_that_is_kept_in_float32_trains_and_saves(text_file, tmp_path):
+    tiny.mixture("deepseek_v3").bfloat16().save_pretrained(tmp_path / "in")
+    tiny.tokenizer().save_pretrained(tmp_path / "in")
+    data = ["--data", text_file, "--max-tokens", 500, "--seq-len", 16]
+    commands.succeed("convert", tmp_path / "in", tmp_path / "cut", *data, "--schedule", "uniform", "--budget", 0.5)
+    commands.succeed("train", tmp_path / "cut", tmp_path / "out", *data, "--max_steps", 1)
+    models = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("in", "out"))
+    before, after = ({name: weight.dtype for name, weight in model.state_dict().items()} for model in models)
+    assert before == after and set(after.values()) == {torch.bfloat16, torch.float32}
