@@ -13,9 +13,10 @@ import torch
 
 import tapered
 from tapered.checkpoint.loading import load_tokenizer, read_config
+from tapered.checkpoint.repository import read_json
 from tapered.data import Tokens, tokenize
 from tapered.devices import pick_device
-from tapered.training.scratch import pop_recipe, train_tokenizer
+from tapered.training.scratch import train_tokenizer
 
 from .measuring import append_run, hardware, read_runs
 
@@ -31,7 +32,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "fixed-exits": {"depth_sampler": [4, 8, 12]},
     "all": {"schedule": "cosine", "dwa": "1x1", "depth_sampler": "uniform"},
 }
-MIXERS = ("rwkv", "jamba", "qwen3_5")
+MIXERS = ("rwkv", "jamba", "qwen3_5", "titans")
 RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
 SEEDS = (0, 1, 2)
 SCORED_TOKENS = 65536
@@ -55,13 +56,17 @@ def prepare(args: argparse.Namespace) -> None:
     (args.work / "saving.npz").rename(args.work / "tokens.npz")
 
 
+def recipe_file(recipe: str) -> Path:
+    return Path("examples/titans.json") if recipe == "small-titans" else RECIPES / f"{recipe}.json"
+
+
 def settings_of(recipe: str, options: dict[str, Any]) -> dict[str, Any]:
-    return pop_recipe(read_config(RECIPES / f"{recipe}.json")) | options
+    return read_json(recipe_file(recipe))["recipe"] | options
 
 
 def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
     arm, recipe, seed, options = job
-    path, out, tokens = RECIPES / f"{recipe}.json", args.work / f"{arm}-{seed}", np.load(args.work / "tokens.npz")
+    path, out, tokens = recipe_file(recipe), args.work / f"{arm}-{seed}", np.load(args.work / "tokens.npz")
     settings, started = settings_of(recipe, options), time.perf_counter()
     text, length = Tokens(tokens[scored_on]), settings["seq_len"]
     windows = text.windows(text.spread(SCORED_TOKENS // length, length), length)
@@ -72,6 +77,7 @@ def run(job: Job, scored_on: str, args: argparse.Namespace) -> dict[str, Any]:
         Tokens(tokens["train"]),
         from_scratch=True,
         resume=True,
+        trust_remote_code=True,  # which only the Titans recipe has
         tokenizer=args.work / "tokenizer",
         eval_data=scored,
         command=f"{shlex.join(['python', '-m', 'benchmarks.sweep', args.train, args.held_out])}  # {arm}, seed {seed}",

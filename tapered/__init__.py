@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .analysis import analyze
     from .checkpoint.publish import push
     from .configuration.detecting.survey import supported_families
+    from .configuration.own.registering import register_family
     from .configuration.tapering import taper
     from .conversion import convert, convert_checkpoint, plan
     from .data import Data
@@ -24,12 +25,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = ["Data", "TaperedError", "analyze", "convert", "convert_checkpoint", "evaluate", "export", "generate"]
-__all__ += ["plan", "push", "supported_families", "taper", "train"]
+__all__ += ["plan", "push", "register_family", "supported_families", "taper", "train"]
 __getattr__ = lazy_names(
     __name__,
     {r"Tapered\w+": ".modeling", "Data": ".data", "analyze": ".analysis", "evaluate|generate": ".inference"}
     | {"convert|convert_checkpoint|plan": ".conversion", "export": ".export.command", "train": ".training"}
-    | {"supported_families": ".configuration.detecting.survey"}
+    | {"supported_families": ".configuration.detecting.survey", "register_family": ".configuration.own.registering"}
     | {"push": ".checkpoint.publish", "taper": ".configuration.tapering", "register": ".configuration.registration"},
 )
 del globals()["export"]  # the name is the function's. Python binds the folder to it only on that first import

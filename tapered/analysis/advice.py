@@ -18,13 +18,14 @@ def advise(results: dict[str, Any]) -> list[Advice]:
 
 def _command(verb: str, results: dict[str, Any], *arguments: object) -> str:
     name = results["model"]
+    arguments += ("--trust-remote-code",) * results.get("has_own_code", False)
     return shlex.join(["tapered", verb, f"./{name}" if name.startswith("-") else name, *map(str, arguments)])
 
 
 def _use_exit(results: dict[str, Any], depth: int) -> str:
-    if results["dwa_weights"] is None:
+    if results["dwa_weights"] is None and not results.get("has_own_code"):
         return _command("export", results, f"depth-{depth}", "--depth", depth)
-    return _command("generate", results, "Once upon a time", "--depth", depth)  # DWA may not export
+    return _command("generate", results, "Once upon a time", "--depth", depth)  # these may not export
 
 
 def _cheapest_exit(results: dict[str, Any]) -> Advice:

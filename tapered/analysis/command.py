@@ -12,6 +12,7 @@ import torch
 from ..aliases import Model, Name
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.source import Source
+from ..configuration.families import is_own
 from ..data import Data, DataLike, local_paths
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, require
@@ -63,11 +64,13 @@ def analyze(
     overwrite: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Analysis:
     """Measure every depth of a checkpoint, and write `results.json` and `report.html` in `out`.
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         data: Running text, or rows with a prompt and an answer. `ood_data` is the same, from another distribution.
         samples: The examples to draw from each with `seed`, of up to `seq_len` tokens.
         tolerance: The loss in nats that the advised exit may add.
@@ -80,7 +83,10 @@ def analyze(
     if not 0 <= tolerance < math.inf:
         raise TaperedError(f"tolerance is {tolerance}. Give a finite number of nats, at least 0.")
     check_count("seed", seed, low=0, high=2**32 - 1)
-    place, source = pick_device(device), Source(name, pick_dtype(dtype, torch.float32), revision, subfolder)
+    place, source = (
+        pick_device(device),
+        Source(name, pick_dtype(dtype, torch.float32), revision, subfolder, trust_remote_code=trust_remote_code),
+    )
     sets = [Data.of(text) for text in (data, ood_data) if text is not None]
     examples = [read_examples(text, source.tokenizer, source.config, samples, seq_len, seed) for text in sets]
     model = source.model.to(place)
@@ -135,6 +141,7 @@ def _measure_model(model: Model, examples: Sequence[Example], readout: str, seed
     steps = min(_DECODING_STEPS, config.max_position_embeddings - max(len(example.prompt) for example in examples))
     return {
         "widths": config.widths,
+        "has_own_code": is_own(config.family),
         "exit_lens": config.exit_lens,
         "guess_loss": math.log(config.vocab_size),
         "flops_per_token": [cost.flops_per_token for cost in depth_costs(model)],

@@ -54,6 +54,8 @@ def signal_attention(model: PreTrainedModel, examples: Sequence[Example]) -> lis
             for example in marked:
                 ids = torch.tensor([example.prompt], device=subject.device)
                 weights = subject.run(ids, output_attentions=True).attentions
+                if not weights:  # a user's own model need not give them
+                    return [None] * len(subject.layers)
                 total += torch.stack([w[0, :, -1, list(example.signal)].float().sum(-1).mean().cpu() for w in weights])
         finally:
             subject.model.set_attn_implementation(implementation)

@@ -55,7 +55,7 @@ def _continue(model: PreTrainedModel, examples: Sequence[Example], steps: int, b
                 tokens = [prompts.to(subject.device)]
                 memory: dict[str, Any] = {}
                 for _ in range(steps):
-                    outputs = subject.run(tokens[-1], use_cache=True, **memory)
+                    outputs = subject.run(tokens[-1] if memory else torch.cat(tokens, dim=1), use_cache=True, **memory)
                     memory = {name: kept for name, kept in outputs.items() if name in _MEMORY_NAMES}
                     tokens.append(subject.logits(outputs.last_hidden_state[:, -1:]).argmax(-1))
                 continued += map(Example, prompts.tolist(), torch.cat(tokens[1:], dim=1).tolist())

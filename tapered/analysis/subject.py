@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 
 from ..checkpoint.loading import rebuild
 from ..configuration.detecting.layout import first
-from ..configuration.families import FAMILIES, family_of, is_multimodal
+from ..configuration.families import FAMILIES, family_for, is_multimodal
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
 
@@ -23,7 +23,7 @@ class Subject:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
         if model.get_output_embeddings() is None:
             raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
-        self.family = family_of(model.config.to_dict())
+        self.family = family_for(model.config)
         is_unusual = self.family.model_type == "rwkv" or self.family.model_type not in FAMILIES
         if is_multimodal(model.config) or (is_unusual and not hasattr(model.config, "widths")):
             model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ

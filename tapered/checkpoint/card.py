@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from ..configuration.families import is_multimodal, text_part
+from ..configuration.families import is_multimodal, is_own, text_part
 from .contents import CARD, HISTORY
 from .history import Step, public_name, public_value
 from .origin import Origin
@@ -82,7 +82,7 @@ def draw_card(
         f"`{HISTORY}` has the same as data.",
         *(part for number, step in enumerate(steps, 1) for part in _step(number, step)),
         "## Licence",
-        _licence(origin) + " The Python files are under Apache-2.0." * is_tapered,
+        _licence(origin) + (_code_licence(config) if is_tapered else ""),
     ]
     return with_name("\n\n".join(sections) + "\n", public_name(Path(name)))
 
@@ -114,9 +114,10 @@ def _trained_sampler(config: PreTrainedConfig) -> bool:
 
 def _summary(config: PreTrainedConfig, steps: Sequence[Step], task: dict[str, Any] | None) -> str:
     if hasattr(config, "widths"):
+        packages = "".join(f"{_plain(name)}, " for name in getattr(config.family, "requires", ()))
         lines = [
             f"A decoder of {config.num_hidden_layers} layers, with the MLP widths below. It carries its own code, so "
-            "it needs only torch and transformers 5.17 or later."
+            f"it needs only {packages}torch and transformers 5.17 or later."
         ]
     else:
         lines = [f"A {_plain(config.model_type)} checkpoint of {config.num_hidden_layers} layers."]
@@ -168,6 +169,11 @@ def _licence(origin: Origin) -> str:
     return (
         f"The source's licence applies to the weights: {_plain('; see '.join(map(str, filter(None, (named, files)))))}."
     )
+
+
+def _code_licence(config: PreTrainedConfig) -> str:
+    own = ", except for the architecture's own, whose names start with `own_`" * is_own(config.family)
+    return f" The Python files are under Apache-2.0{own}."
 
 
 def _example(remote_code: bool, is_chat: bool, is_task: bool) -> str:

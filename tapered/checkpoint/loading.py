@@ -1,4 +1,4 @@
-"""Reads stock and tapered checkpoints with this package's classes. A checkpoint's own code never runs."""
+"""Reads stock and tapered checkpoints with this package's classes. A checkpoint's own code runs only if asked."""
 
 import contextlib
 import copy
@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from ..aliases import Config, Model, Name, Tokenizer
 from ..configuration.detecting.multimodal import head_class, with_text
 from ..configuration.families import family_of, is_multimodal, model_class, text_part
+from ..configuration.own.registering import own_family
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
 from ..modeling.configuration_tapered import check_format_version
@@ -36,6 +37,7 @@ from .contents import (
     matching,
 )
 from .multimodal import text_weights, whole_weights
+from .own_code import needs_own_code, own_config
 from .repository import Repository, read_json
 from .stacking import stacked_weights
 
@@ -43,7 +45,9 @@ from .stacking import stacked_weights
 _RECOMPUTED = r".*\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)"
 
 
-def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreTrainedConfig:
+def read_config(
+    name: Name | Repository, may_be_quantised: bool = False, trust_remote_code: bool = False
+) -> PreTrainedConfig:
     """The config of a folder or Hub repository, once it is known to describe a model that can be tapered."""
     files = Repository.of(name)
     path = files.folder if files.folder.is_file() else files.folder / CONFIG
@@ -52,17 +56,8 @@ def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreT
             files.fetch_weights()  # which names the adapter
         raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
     fields = read_json(path)
-    if str(fields.get("model_type")).startswith("tapered_") and fields["model_type"] not in transformers.CONFIG_MAPPING:
-        check_format_version(fields.get("text_config") or fields)
-        family_of(fields)  # which makes its classes
-    try:
-        config = AutoConfig.from_pretrained(str(files.folder), trust_remote_code=False)
-    except (OSError, ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
-        with contextlib.suppress(TypeError):  # the fields may show a plainer cause
-            check_supported(fields)
-        cause = str(error.__cause__) if isinstance(error, StrictDataclassError) else first_line(error)
-        raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error
-    check_supported(config.to_dict() | ({"quantization_config": None} if may_be_quantised else {}))
+    config = own_config(files, fields, trust_remote_code) if needs_own_code(fields) else _known_config(files, fields)
+    check_config(config, may_be_quantised)
     if is_multimodal(config) and "tie_word_embeddings" not in fields:  # then, as in Mistral 3, the default can be wrong
         has_head = any(name.endswith("lm_head.weight") for name in files.tensor_names())
         for part in (config, config.text_config) if has_head else ():
@@ -74,6 +69,19 @@ def read_config(name: Name | Repository, may_be_quantised: bool = False) -> PreT
     return config
 
 
+def _known_config(files: Repository, fields: dict[str, Any]) -> PreTrainedConfig:
+    if str(fields.get("model_type")).startswith("tapered_") and fields["model_type"] not in transformers.CONFIG_MAPPING:
+        check_format_version(fields.get("text_config") or fields)
+        family_of(fields)  # which makes its classes
+    try:
+        return AutoConfig.from_pretrained(str(files.folder), trust_remote_code=False)
+    except (OSError, ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
+        with contextlib.suppress(TypeError):  # the fields may show a plainer cause
+            check_supported(fields)
+        cause = str(error.__cause__) if isinstance(error, StrictDataclassError) else first_line(error)
+        raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error
+
+
 def chosen_depth(config: Config, depth: object) -> int:
     """`depth` if the model has it, or with `None` the model's own."""
     if depth is None:
@@ -81,22 +89,18 @@ def chosen_depth(config: Config, depth: object) -> int:
     return check_count("depth", depth, high=config.num_hidden_layers)
 
 
-def check_supported(fields: dict[str, Any]) -> None:
-    model_type = str(fields.get("model_type"))
-    own_classes = {str(path).rpartition(".")[2] for path in (fields.get("auto_map") or {}).values()}
-    if own_classes and not model_type.startswith("tapered_"):
-        # Some stock checkpoints still ship the code that transformers has since adopted under the same names.
-        is_adopted = model_type in transformers.CONFIG_MAPPING and all(
-            hasattr(transformers, name) for name in own_classes
-        )
-        if not is_adopted:
-            raise TaperedError(
-                "This checkpoint needs its own code (auto_map in config.json), which tapered never runs. "
-                "Use a checkpoint that stock transformers loads without trust_remote_code."
-            )
+def check_config(config: PreTrainedConfig, may_be_quantised: bool = False) -> None:
+    fields = config.to_dict() | ({"quantization_config": None} if may_be_quantised else {})
+    check_supported(fields, is_registered=own_family(config) is not None)
+
+
+def check_supported(fields: dict[str, Any], is_registered: bool = False) -> None:
+    if needs_own_code(fields) and not is_registered:
+        raise TaperedError("This model has its own code (auto_map). Give its classes to tapered.register_family first.")
     if fields.get("quantization_config"):
         raise TaperedError("This checkpoint is quantised. Use the original weights, and quantise the result.")
-    family_of(fields)
+    if not is_registered:
+        family_of(fields)
     check_format_version(fields.get("text_config") or fields)
 
 

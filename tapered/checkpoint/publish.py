@@ -64,7 +64,7 @@ def open_repository(repo: str, private: bool) -> Any:
     return url
 
 
-def push(folder: Name, repo: str, private: bool = False) -> str:
+def push(folder: Name, repo: str, private: bool = False, trust_remote_code: bool = False) -> str:
     """Upload a checkpoint, creating the repository if need be, and return its address.
 
     Only a checkpoint's files go up. Those of an earlier one are removed there, and all others stay.
@@ -73,13 +73,14 @@ def push(folder: Name, repo: str, private: bool = False) -> str:
         folder: The checkpoint, which is not changed.
         repo: The repository's name, such as "user/model".
         private: Make a new repository private, and refuse a public one.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
     """
     folder = Path(folder)
     if not folder.is_dir():
         raise TaperedError(f"There is no folder {str(folder)!r}. Give the output of tapered convert or train.")
     check_login(repo)
     files = sorted(checkpoint_files(file_names(folder)))
-    _check_checkpoint(folder, files)
+    _check_checkpoint(folder, files, trust_remote_code)
     tops = {name.partition("/")[0] for name in files}
     if others := sorted(entry.name for entry in folder.glob("[!.]*") if entry.name not in tops):
         print(f"Not uploaded, as no part of a checkpoint: {', '.join(others)[:300]}", file=sys.stderr)
@@ -94,11 +95,13 @@ def push(folder: Name, repo: str, private: bool = False) -> str:
     return str(url)
 
 
-def _check_checkpoint(folder: Path, files: list[str]) -> None:
+def _check_checkpoint(folder: Path, files: list[str], trust_remote_code: bool) -> None:
     """What does not load here will not load for anyone."""
     steps = read_history(folder / HISTORY) if HISTORY in files else []
     if not steps or steps[-1].options.get("format", "transformers") == "transformers":  # another runtime's does not
-        read_config(folder) if ADAPTER_CONFIG in files else load_model(folder)
+        config = read_config(folder, trust_remote_code=trust_remote_code)
+        if ADAPTER_CONFIG not in files:
+            load_model(folder, config=config)
     if steps and steps[-1].weights != weights_digest(folder):
         warnings.warn(
             f"The weights in {folder} changed after its card was written, so its figures are stale. For a card that "

@@ -36,10 +36,11 @@ class Source:
         subfolder: str | None = None,
         whole: bool = False,
         may_be_quantised: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
         self.name, self.dtype, self.whole = name, dtype, whole
         self.files = Repository(name, revision, subfolder)
-        self._saved_config = read_config(self.files, may_be_quantised)
+        self._saved_config = read_config(self.files, may_be_quantised, trust_remote_code)
         self.config = as_tapered_config(self._saved_config)
         try:
             empty_model(self.config)

@@ -93,11 +93,17 @@ def _add_compute(parser: Parser, dtype: str = "float32") -> None:
     add("--dtype", help=f"of the arithmetic, such as float32 or bfloat16 (default: {dtype})")
 
 
+def _add_trust(parser: Parser) -> None:
+    meaning = "run the checkpoint's own code, for an architecture that transformers does not have"
+    parser.add_argument("--trust-remote-code", action="store_true", help=meaning)
+
+
 def _command(commands: Commands, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
     parser.add_argument("name", metavar="MODEL", help="a Hub name or a checkpoint's folder")
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a Hub MODEL (default: main)")
     parser.add_argument("--subfolder", metavar="NAME", help="the folder within MODEL that holds the checkpoint")
+    _add_trust(parser)
     if out:
         parser.add_argument("out", metavar="OUT", help=out)
         parser.add_argument(
@@ -134,6 +140,7 @@ def _add_push(commands: Commands) -> None:
     parser.add_argument("folder", metavar="FOLDER")
     parser.add_argument("repo", metavar="REPO", help="such as user/model")
     parser.add_argument("--private", action="store_true", help="make the repository private")
+    _add_trust(parser)
 
 
 def _add_train(commands: Commands) -> None:

@@ -60,7 +60,10 @@ def stock_config_of(fields: dict[str, Any]) -> transformers.PreTrainedConfig:
     if is_multimodal(fields) and str(fields["text_config"].get("model_type")).startswith("tapered_"):
         settings["text_config"] = stock_config_of(fields["text_config"])
     if (stock_type := model_type.removeprefix("tapered_").partition("_with_")[0]) not in transformers.CONFIG_MAPPING:
-        raise TaperedError(f"transformers {transformers.__version__} has no model type {stock_type!r}. Upgrade it.")
+        raise TaperedError(
+            f"transformers {transformers.__version__} has no model type {stock_type!r}. Upgrade it, or for an "
+            "architecture of your own, see tapered.register_family."
+        )
     try:
         return transformers.CONFIG_MAPPING[stock_type].from_dict(settings)
     except Exception as error:  # each config checks its fields in its own way
@@ -85,11 +88,25 @@ def family_of(config: dict[str, Any]) -> Family:
         raise TaperedError("This jamba model is a mixture of experts, and only its dense form tapers. Use one expert.")
     if model_type in FAMILIES:
         return FAMILIES[model_type]
+    if is_own(DETECTED.get(model_type)):
+        return DETECTED[model_type]
     from .detecting import decoders, multimodal  # they build on this module
 
     if is_multimodal(stock := stock_config_of(config)):
         return multimodal.multimodal_class(stock).text_class.family
     return decoders.detected_family(stock)
+
+
+def family_for(config: transformers.PreTrainedConfig) -> Family:
+    """A config's class tells apart users' families that have one name."""
+    from .own.registering import own_family  # it builds on this module
+
+    return own_family(config) or family_of(config.to_dict())
+
+
+def is_own(family: Family | None) -> bool:
+    """Whether a user wrote its classes. Remote code has its own copy of ours, so `isinstance` cannot tell."""
+    return hasattr(family, "stock_head")
 
 
 def as_family_config(config: transformers.PreTrainedConfig, family: Any) -> TaperedConfigMixin:
@@ -132,9 +149,10 @@ def register() -> None:
         register_family_classes(family)
 
 
-def register_family_classes(family: Family) -> None:
+def register_family_classes(family: Family, by_name: bool = True) -> None:
     config = config_class(family)
-    transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
+    if by_name:
+        transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
     for auto_class, suffix in AUTO_CLASSES.items():
         if model := family.own_class(suffix):
             getattr(transformers, auto_class).register(config, model, exist_ok=True)

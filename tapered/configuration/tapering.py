@@ -13,7 +13,7 @@ from ..aliases import Config
 from ..errors import TaperedError, check_count
 from .counting import Scheduled
 from .detecting.multimodal import other_parameters, with_text
-from .families import as_family_config, family_of, is_multimodal, text_part
+from .families import as_family_config, family_for, is_multimodal, text_part
 from .schedules import WIDTH_MULTIPLE, check_schedule, schedule_widths
 from .shape import Shape, ShapeOptions
 from .sizes import Sizes, evenly_spaced_layers, with_layers
@@ -86,7 +86,7 @@ def finished(config: Config, widths: Sequence[int], shape: Shape, exit_lens: boo
 
 def as_tapered_config(config: PreTrainedConfig) -> Config:
     """A tapered config that describes the same model as `config`, or the text decoder of a multimodal one."""
-    text = as_family_config(text_part(config), family_of(config.to_dict()))
+    text = as_family_config(text_part(config), family_for(config))
     if is_multimodal(config):
         text.other_parameters = other_parameters(config, text)
     return text

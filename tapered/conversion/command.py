@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.history import Step
-from ..checkpoint.loading import check_supported, load_tokenizer, own_weights, rebuild, within
+from ..checkpoint.loading import check_config, load_tokenizer, own_weights, rebuild, within
 from ..checkpoint.output import check_output, existing_parent, staged, work_folder
 from ..checkpoint.publish import check_login, open_repository, push
 from ..checkpoint.saving import Writer
@@ -33,12 +33,14 @@ def convert(
     tokenizer: Tokenizer | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
     **options: Unpack[ConvertOptions],
 ) -> Model:
     """Return a tapered causal language model. The report goes to standard error, and stays in `conversion_report`.
 
     Args:
         model: A Hub name, a folder, or a model, which is left untouched. A name takes `revision` and `subfolder`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         schedule: One of `taper`'s, or "measured".
         tokenizer: Needed only to read `data` for a model that has none at its `name_or_path`.
         options: The other fields of `tapered.conversion.Options`.
@@ -46,7 +48,7 @@ def convert(
     settings = _settings(schedule, options)
     needs_tokenizer = settings.data is not None and tokenizer is None
     if isinstance(model, str | os.PathLike):
-        source = Source(model, None, revision, subfolder, whole=True)
+        source = Source(model, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
         conversion = Conversion(source.config, settings, source.tokenizer if needs_tokenizer else tokenizer)
         result, report = conversion.run(source.model)
         result = own_weights(source.completed(result)) if source.is_multimodal else result
@@ -69,7 +71,7 @@ def _config_of(model: PreTrainedModel) -> PreTrainedConfig:
         raise TaperedError(
             "Give a Hub name, a folder or a transformers model. Merge a PEFT adapter into its base first."
         )
-    check_supported(model.config.to_dict())
+    check_config(model.config)
     if not model.can_generate():
         raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -84,6 +86,7 @@ def convert_checkpoint(
     schedule: str = Options.schedule,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
     overwrite: bool = False,
     push_to_hub: str | None = None,
     private: bool = False,
@@ -96,6 +99,7 @@ def convert_checkpoint(
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         out: The folder to write. `overwrite` allows it to hold files, and replaces those of a checkpoint.
         push_to_hub: A repository to upload the result to, which `private` makes private.
         command: What the card gives as the way to make it again, in place of the options.
@@ -105,14 +109,14 @@ def convert_checkpoint(
         check_login(push_to_hub)
     elif private:
         raise TaperedError("--private describes the repository of --push-to-hub. Give both, or neither.")
-    source = Source(name, None, revision, subfolder, whole=True)
+    source = Source(name, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
     inputs = [source.files.folder, *local_paths(settings.data), *local_paths(settings.eval_data)]
     folder = check_output(out, inputs, overwrite)
     source.scratch = existing_parent(work_folder(folder))
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
     writer = Writer(source, tokenizer, source.files, out)
     named = {**options} if schedule is Options.schedule else {"schedule": schedule, **options}
-    step = Step.of("convert", source.files, named, command)
+    step = Step.of("convert", source.files, named | {"trust_remote_code": trust_remote_code or None}, command)
     with together(settings.device) if settings.heal_tokens and is_launched() else contextlib.nullcontext():
         conversion = Conversion(source.config, settings, tokenizer, folder)
         if not is_first_process():

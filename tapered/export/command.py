@@ -11,6 +11,7 @@ from ..checkpoint.loading import chosen_depth
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
+from ..configuration.families import is_own
 from ..errors import TaperedError
 from .cutting import cut, cut_config
 from .decilm import as_decilm, check_decilm
@@ -34,12 +35,14 @@ def export(
     overwrite: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
     command: str | None = None,
 ) -> str:
     """Write one exit of a checkpoint for another runtime. Returns what changed, and last the command that serves it.
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         out: The folder or file to write, which `overwrite` allows to exist.
         format: "transformers", "gguf", "decilm" or "mlx". By default, a name that ends in .gguf gets GGUF.
         depth: The layers to keep. The default is the model's own depth.
@@ -52,7 +55,11 @@ def export(
     if quantize is not None and format != "gguf":
         raise TaperedError("--quantize is for GGUF. End OUT in .gguf, or use the other runtime's own quantiser.")
     quantize = None if quantize is None else checked_type(quantize)
-    source = Source(name, None, revision, subfolder, whole=True)
+    source = Source(name, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
+    if is_own(source.config.family):
+        raise TaperedError(
+            "No other runtime has this architecture. Serve the checkpoint itself with transformers, at any exit_depth."
+        )
     path = check_output(out, [source.files.folder], overwrite, is_file=format == "gguf")
     depth = chosen_depth(source.config, depth)
     _CHECKS[format](cut_config(source.config, depth))

@@ -79,12 +79,14 @@ def evaluate(
     dtype: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
     tokenizer: Tokenizer | None = None,
 ) -> Evaluation:
     """Score a stock or tapered checkpoint on `data`.
 
     Args:
         name: A Hub name, a folder, or a model in memory. It may be quantised. A name takes `revision` and `subfolder`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         tokenizer: Needed only for a model that has none at its `name_or_path`.
         answers_only: Keep rows apart, score only their completions or assistant turns, and measure exact match.
         depth: An exit, or "all" for each of them from one pass. The default is the model's own depth.
@@ -92,7 +94,7 @@ def evaluate(
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
     loading = {"device": device, "dtype": dtype, "revision": revision, "subfolder": subfolder}
-    subject = Scored(name, tokenizer, loading)
+    subject = Scored(name, tokenizer, loading, trust_remote_code)
     config, tokenizer, stack = subject.config, subject.tokenizer, contextlib.ExitStack()
     chosen = chosen_depth(config, None if depth == "all" else depth)
     depths = range(1, config.num_hidden_layers + 1) if depth == "all" else [chosen]

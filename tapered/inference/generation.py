@@ -54,23 +54,27 @@ def generate(
     on_text: Callable[[str], None] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Generation:
     """Continue `prompt`, or answer it if the tokenizer has a chat template and `raw` is off.
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         depth: The layers to run. With `draft_depth`, that exit drafts and full depth verifies.
         max_new_tokens: The most to write, at `temperature` (0 is greedy) and from `seed`.
         device: The default is a GPU if there is one, where `dtype` is by default the checkpoint's.
         on_text: Gets each piece of text as it is ready.
     """
-    source = Source(name, None, revision, subfolder)
+    source = Source(name, None, revision, subfolder, trust_remote_code=trust_remote_code)
     config, tokenizer = source.config, source.tokenizer
     depth = chosen_depth(config, depth)
     settings: dict[str, Any] = {"exit_depth": depth}
     if draft_depth is not None:
         if config.model_type.endswith(("jamba", "rwkv")):
             raise TaperedError("transformers cannot roll this model's state back after a draft. Drop --draft-depth.")
+        if not getattr(config.family, "has_cache", True):
+            raise TaperedError("This model has no cache, which drafting needs. Drop --draft-depth.")
         if depth < config.num_hidden_layers:
             raise TaperedError(f"Drafts are verified at full depth. Give --depth {config.num_hidden_layers}, or none.")
         settings["assistant_early_exit"] = check_count("draft_depth", draft_depth, high=depth - 1)

@@ -19,11 +19,24 @@ from ..errors import TaperedError
 class Scored:
     """Making one reads no weights. A model in memory is scored where and as it is, and is left untouched."""
 
-    def __init__(self, model: Name | Any, tokenizer: Tokenizer | None, loading: dict[str, str | None]) -> None:
+    def __init__(
+        self,
+        model: Name | Any,
+        tokenizer: Tokenizer | None,
+        loading: dict[str, str | None],
+        trust_remote_code: bool = False,
+    ) -> None:
         self.source, self.given, self.device = None, None, loading["device"]
         if isinstance(model, str | os.PathLike):
             dtype = pick_dtype(loading["dtype"], torch.float32)
-            self.source = Source(model, dtype, loading["revision"], loading["subfolder"], may_be_quantised=True)
+            self.source = Source(
+                model,
+                dtype,
+                loading["revision"],
+                loading["subfolder"],
+                may_be_quantised=True,
+                trust_remote_code=trust_remote_code,
+            )
             self.config, self.tokenizer = self.source.config, self.source.tokenizer if tokenizer is None else tokenizer
             pick_device(self.device)
             return

@@ -27,6 +27,9 @@ class DetectedFamily(Family):
     def stock_model(self) -> Any:
         return self.stock_body
 
+    def tapered_layer(self, kind: type) -> type:
+        return getattr(self.module, kind.__name__)
+
     def width_of(self, layer: nn.Module) -> int:
         mlp = getattr(layer, self.mlp_name)
         weight = mlp.experts.down_proj if hasattr(mlp, "experts") else getattr(mlp, self.projections[-1]).weight
@@ -75,11 +78,14 @@ class DetectedConfigMixin(TaperedConfigMixin):
 class DetectedModelMixin(TaperedModelMixin):
     def build_layers(self, config: Any) -> None:
         super(TaperedModelMixin, self).__init__(config.to_stock())
+        self.resize_layers(config)
+
+    def resize_layers(self, config: Any) -> None:
         family, config._experts_implementation = config.family, self.config._experts_implementation
         if any(size % 8 for size in (*config.widths, config.hidden_size)):  # the grouped kernel needs whole blocks
             config._experts_implementation = "eager"
         for layer, width in zip(getattr(self, family.layers), config.widths, strict=True):
-            layer.__class__ = getattr(family.module, type(layer).__name__)
+            layer.__class__ = family.tapered_layer(type(layer))
             for module in family.resize(layer, width) if width != family.width_of(layer) else ():
                 self._init_weights(module)
 

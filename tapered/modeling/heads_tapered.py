@@ -80,7 +80,8 @@ class TaperedCausalLMMixin(TaperedHeadMixin):
         )  # fmt: skip
         if is_telescopic:
             logits = self.exit_logits(kept_states(kwargs["depth_pass"].states[drawn], logits_to_keep), drawn)
-            outputs.loss = outputs.loss + self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+            terms = outputs.loss, self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+            outputs.loss, self.loss_terms = terms[0] + terms[1], (terms[0].detach(), terms[1].detach(), drawn)
             kwargs["loss_watch"].watch_loss(outputs.loss)
         return self._as_asked(outputs, return_dict)
 

@@ -118,6 +118,7 @@ class MultimodalMixin(Stock):
         state = body.read_exit(kept_states(depth_pass.states[drawn], given.get("logits_to_keep", 0)), drawn)
         logits = body.config.family.scale_logits(self.get_output_embeddings()(state), body.config)
         counted = {name: given[name] for name in given.keys() & {"num_items_in_batch", "shift_labels"}}
-        outputs.loss = outputs.loss + self.loss_function(logits, labels, logits.shape[-1], **counted)
+        terms = outputs.loss, self.loss_function(logits, labels, logits.shape[-1], **counted)
+        outputs.loss, self.loss_terms = terms[0] + terms[1], (terms[0].detach(), terms[1].detach(), drawn)
         watch.watch_loss(outputs.loss)
         return outputs.to_tuple() if as_dict is False else outputs

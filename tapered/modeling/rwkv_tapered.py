@@ -46,8 +46,7 @@ class RwkvBlock(TaperedLayerMixin, stock.RwkvBlock):
     def forward(self, hidden: Tensor, state: list[Tensor] | None = None, seen: list[Tensor] | None = None) -> Tensor:
         hidden = self.pre_ln(hidden) if self.layer_id == 0 else hidden
         mixed, _ = self.attention(_norm(self.ln1, hidden, self.config, self.layer_id), state, state is not None)
-        if seen is not None:
-            seen.append(mixed)
+        ([] if seen is None else seen).append(mixed)
         hidden = hidden + mixed  # both mixers write to `state` in place
         return hidden + self.feed_forward(_norm(self.ln2, hidden, self.config, self.layer_id), state=state)
 

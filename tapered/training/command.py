@@ -32,6 +32,7 @@ def train(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     command: str | None = None,
@@ -41,13 +42,14 @@ def train(
 
     Args:
         name: A Hub name, a folder, or with `from_scratch` a recipe file. A name takes `revision` and `subfolder`.
+        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         out: The folder for the result and Trainer's checkpoints, which `overwrite` allows to hold files.
         data: The text to train on.
         resume: Go on from the last checkpoint in `out`.
         command: What the card gives as the way to make it again, in place of the options.
         options: The fields of `tapered.training.options.Options` and of `TrainingArguments`. They override a recipe's.
     """
-    source = Source(name, torch.float32, revision, subfolder, whole=True)
+    source = Source(name, torch.float32, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
     options = pop_recipe(source.config) | options
     settings, trainer_options = Options.split(options)
     config = settings.target(source.config)
@@ -69,7 +71,7 @@ def train(
         if settings.from_scratch:
             adopt_special_tokens(config, writer.tokenizer)
         writer.prepare(config)
-        step = Step.of("train", source.files, options, command)
+        step = Step.of("train", source.files, options | {"trust_remote_code": trust_remote_code or None}, command)
         if settings.from_scratch:
             step.source.pop("is_on_hub")  # it gave a shape, and is no base model
         run = Run(source, config, settings, arguments, folder, writer, step, data)

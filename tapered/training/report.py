@@ -13,13 +13,18 @@ class TrainingReport:
     training_loss: float  # the last one logged
     is_telescopic: bool
     eval_loss: float | None  # of the weights as saved
+    exit_loss: float | None = None  # the part of `training_loss` that is the drawn exits'
 
     def figures(self) -> dict[str, float]:
         held_out = {} if self.eval_loss is None else {"held_out_loss": self.eval_loss}
+        if self.exit_loss is not None:
+            held_out |= {"full_depth_loss": self.training_loss - self.exit_loss, "exit_loss": self.exit_loss}
         return {"steps": self.steps, "tokens": self.tokens, "training_loss": self.training_loss} | held_out
 
     def table(self) -> str:
         kind = ", the sum of the full depth's and a drawn exit's" if self.is_telescopic else ""
+        if self.exit_loss is not None:
+            kind = f": {self.training_loss - self.exit_loss:.4f} at full depth, and {self.exit_loss:.4f} at drawn exits"
         lines = [
             f"Trained:       {self.steps:,} steps, {self.tokens:,} tokens",
             f"Training loss: {self.training_loss:.4f} over the last steps{kind}",

@@ -161,10 +161,18 @@ class Run(TrainerCallback):
     def _report(self, state: TrainerState, metrics: dict[str, float]) -> TrainingReport:
         rows, per_step = self.rows, self._rows_per_step()
         epochs, steps = divmod(state.global_step, math.ceil(len(rows) / per_step))
-        logged = [entry["loss"] for entry in state.log_history if "loss" in entry] or [metrics["train_loss"]]
+        logged = [{"loss": metrics["train_loss"]}, *(entry for entry in state.log_history if "loss" in entry)][-1]
         tokens = (epochs * len(rows) + steps * per_step) * rows.token_count // len(rows)
         is_telescopic = self.config.depth_sampler is not None
-        return TrainingReport(state.global_step, tokens, metrics["train_runtime"], logged[-1], is_telescopic, None)
+        return TrainingReport(
+            state.global_step,
+            tokens,
+            metrics["train_runtime"],
+            logged["loss"],
+            is_telescopic,
+            None,
+            logged.get("exit_loss"),
+        )
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_log |= state.global_step >= state.max_steps  # so that the last checkpoint holds the loss

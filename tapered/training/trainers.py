@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import Sampler
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -13,13 +14,35 @@ from ..aliases import Model, Tokenizer
 from ..checkpoint.loading import quiet
 from ..checkpoint.saving import any_generation_config
 from ..data.examples import Examples, SimilarLengths
+from ..modeling.configuration_tapered import Stock
 from ..modeling.telescopic_tapered import draw_depth
 
 
-class TaperedTrainer(Trainer):
+class _LogsBothTerms(Stock):
+    """Logs the two parts of a telescopic `loss`, as `full_depth_loss` and `exit_loss`."""
+
+    _term_sums: torch.Tensor | None = None
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if terms := getattr(self.model, "loss_terms", None):
+            # As shares of the step's loss, which Trainer has scaled for accumulation and for several processes.
+            both = torch.stack(terms[:2]).float().to(loss.device)
+            parts = (loss * both / both.sum()).nan_to_num(0, 0, 0)
+            self._term_sums = parts if self._term_sums is None else self._term_sums + parts
+        return loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._term_sums is not None:
+            sums, self._term_sums = self.accelerator.reduce(self._term_sums, "sum"), None
+            logs["full_depth_loss"], logs["exit_loss"] = (logs["loss"] * sums / sums.sum()).tolist()
+        super().log(logs, *args, **kwargs)
+
+
+class TaperedTrainer(_LogsBothTerms, Trainer):
     """The stock Trainer, with no weight decay on DWA or the lens, and its logs on standard error.
 
-    Given `Examples`, it batches rows of like length.
+    It logs the telescopic loss's two terms apart. Given `Examples`, it batches rows of like length.
     """
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Sampler[int] | None:
@@ -63,7 +86,7 @@ class TokenizerSaver(TrainerCallback):
             self.tokenizer.save_pretrained(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
 
-class TelescopicTrainerMixin:
+class TelescopicTrainerMixin(_LogsBothTerms):
     """Gives the telescopic loss to a trainer that computes its own, such as TRL's SFTTrainer.
 
     It calls the trainer's loss twice, at a drawn depth and at the model's own, as the paper does. That costs more
@@ -75,7 +98,7 @@ class TelescopicTrainerMixin:
     model: Model
 
     def compute_loss(self, model: Model, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        own_loss, config = super().compute_loss, self.model.config  # type: ignore[misc]
+        own_loss, config = super().compute_loss, self.model.config
         if not model.training or config.depth_sampler is None:
             return own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
         depth = draw_depth(config.depth_sampler, config.exit_depth or config.num_hidden_layers)
@@ -83,4 +106,6 @@ class TelescopicTrainerMixin:
         inputs = {**inputs, "loss_watch": False}
         exit_loss = own_loss(model, inputs | {"exit_depth": depth}, **kwargs)
         full = own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
-        return (full[0] + exit_loss, full[1]) if return_outputs else full + exit_loss
+        full_loss = full[0] if return_outputs else full
+        self.model.loss_terms = full_loss.detach(), exit_loss.detach(), depth
+        return (full_loss + exit_loss, full[1]) if return_outputs else full_loss + exit_loss

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments, default_data_collator
 
 from tapered.modeling.telescopic_tapered import draw_depth
-from tapered.training import TaperedTrainer
+from tapered.training import TaperedTrainer, TelescopicTrainerMixin
 
 
 def gradients(model, loss):
@@ -118,3 +118,29 @@ def test_our_optimiser_does_not_decay_dwa(tmp_path):
     trainer.create_optimizer()
     decay = {id(p): group["weight_decay"] for group in trainer.optimizer.param_groups for p in group["params"]}
     assert decay[id(model.model.dwa.offsets)] == 0 and decay[id(model.lm_head.weight)] == 0.1
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_two_terms_are_logged_apart(tmp_path, smoothing):
+    model, batch = tiny.tapered_model(depth_sampler=[2]), default_data_collator(ragged_rows())
+    full, early = (
+        torch.nn.functional.cross_entropy(
+            model(batch["input_ids"], exit_depth=depth).logits[:, :-1].mT,
+            batch["labels"][:, 1:],
+            label_smoothing=smoothing,
+        ).item()
+        for depth in (6, 2)
+    )
+    kind = type("TwoPass", (TelescopicTrainerMixin, Trainer), {}) if smoothing else TaperedTrainer
+    split = (
+        {"per_device_train_batch_size": 8}
+        if smoothing
+        else {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    )
+    settings = arguments(tmp_path, max_steps=1, logging_steps=1, label_smoothing_factor=smoothing, **split)
+    (trainer := kind(model, settings, train_dataset=ragged_rows())).train()
+    logged = trainer.state.log_history[0]
+    assert [logged[name] for name in ("full_depth_loss", "exit_loss", "loss")] == pytest.approx(
+        [full, early, full + early], abs=1e-4
+    )
+    assert abs(full - early) > 1e-3 and model.loss_terms[2] == 2

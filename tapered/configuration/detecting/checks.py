@@ -15,13 +15,13 @@ from ...aliases import Config, Model
 from ...errors import TaperedError, first_line
 from ..neurons import Experts, has_experts, neurons_of
 from .layout import first, watch
-from .miniature import VOCABULARY
+from .miniature import VOCABULARY, Unfit
 
 _TOLERANCE = 2e-4  # of the logits' size
 
 
 @contextlib.contextmanager
-def checking(claim: str) -> Iterator[None]:
+def checking(claim: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except TaperedError:
@@ -32,7 +32,7 @@ def checking(claim: str) -> Iterator[None]:
             if isinstance(error, _Differs)
             else f" ({type(error).__name__}: {textwrap.shorten(first_line(error).rstrip('.'), 120)})"
         )
-        raise TaperedError(f"it fails the check that {claim}{cause}") from error
+        raise Unfit(f"it fails the check that {claim}{cause}", advice) from error
 
 
 class _Differs(Exception):
@@ -69,19 +69,57 @@ class SelfCheck:
         self.ids, self.depth = torch.randint(3, VOCABULARY, (2, 7)), config.num_hidden_layers - 1
 
     def run(self) -> None:
-        claims: dict[str, Callable[[], None]] = {
-            "with its features off it equals the stock model": self.features_off,
-            "no token sees a later one": lambda: expect_causal(self.stock, self.ids),
-            "widening is lossless": self.widening,
-            "DWA matches its formula": self.dwa,
-            "an exit equals a stock model cut there": self.exit,
-            "exit_logits agrees with that exit": self.exit_logits,
-            "cached decoding equals uncached": self.cache,
-            "it can be run a layer at a time": self.layer_by_layer,
-            "it loads as it was saved": self.saving,
-        }
-        for claim, check in claims.items():
-            with checking(claim):
+        checks: list[tuple[Callable[[], None], str, str]] = [
+            (
+                self.features_off,
+                "with its features off it equals the stock model",
+                "Make it repeatable in eval mode, with all of its weights in its state_dict.",
+            ),
+            (
+                lambda: expect_causal(self.stock, self.ids),
+                "no token sees a later one",
+                "Mask the token mixer, and pad any convolution on the left only.",
+            ),
+            (
+                self.widening,
+                "widening is lossless",
+                "Between the MLP's linear maps, treat each neuron alone: no norm, no weights and no stored width.",
+            ),
+            (
+                self.dwa,
+                "DWA matches its formula",
+                "Call each layer once, as a module, with the state first, and add the residual inside the layer.",
+            ),
+            (
+                self.exit,
+                "an exit equals a stock model cut there",
+                "Loop over the list of layers itself, and use nothing of a layer but the state that it returns.",
+            ),
+            (
+                self.exit_logits,
+                "exit_logits agrees with that exit",
+                "Put only the final norm between the last layer and the head. If it scales its logits, give the hint "
+                "scale_logits.",
+            ),
+            (
+                self.cache,
+                "cached decoding equals uncached",
+                "Keep all that the token mixer remembers in the cache, or return no cache.",
+            ),
+            (
+                self.layer_by_layer,
+                "it can be run a layer at a time",
+                "Give a layer nothing that depends on the tokens but the state from the layer before.",
+            ),
+            (
+                self.saving,
+                "it loads as it was saved",
+                "Call self.post_init() last in each __init__, list tied weights in _tied_weights_keys, and make "
+                "buffers persistent or fill them in _init_weights.",
+            ),
+        ]
+        for check, claim, advice in checks:
+            with checking(claim, advice):
                 check()
 
     def layers(self, model: PreTrainedModel) -> nn.ModuleList:

@@ -25,18 +25,24 @@ _passed: set[str] = set()
 
 
 @contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    """Seeded and silent, whatever the caller is in the middle of."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.no_grad(),
+        quiet(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
 def trial(model_type: str) -> Iterator[None]:
-    """Seeded and silent, whatever the caller is in the middle of. Within it, an error gives only the reason."""
+    """Within it, an error gives only the reason."""
     try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.device("cpu"),
-            torch.no_grad(),
-            quiet(),
-            warnings.catch_warnings(action="ignore"),
-            checking("a tiny copy of it runs"),
-        ):
-            torch.default_generator.manual_seed(0)
+        with seeded(), checking("a tiny copy of it runs"):
             yield
     except TaperedError as error:
         if "is not supported" in str(error):  # of its text decoder, and already a whole message

@@ -2,19 +2,42 @@
 
 import contextlib
 import inspect
+import itertools
 import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ...errors import TaperedError
 from ..neurons import Mlp
-from .miniature import VOCABULARY
+from .miniature import VOCABULARY, Unfit
 
 Calls = dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any], Any]]
+
+
+class Hints(TypedDict, total=False):
+    """What `register_family` may be told. Names are those of attributes.
+
+    Args:
+        layers: The base model's list of layers.
+        final_norm: The base model's last step, through which each exit goes.
+        mlp: Each layer's MLP.
+        mlp_inputs: The MLP's `nn.Linear`s into its neurons, as a tuple.
+        mlp_output: Its `nn.Linear` out of them.
+        scale_logits: What the head does after its linear map, as a module's function of `(logits, config)`.
+        tiny: Config fields for the copy that is checked, which runs on up to 10 tokens.
+    """
+
+    layers: str
+    final_norm: str
+    mlp: str
+    mlp_inputs: Sequence[str]
+    mlp_output: str
+    scale_logits: Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor]
+    tiny: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -54,17 +77,38 @@ def watch(body: nn.Module, ids: torch.Tensor, **options: Any) -> tuple[Calls, to
         return calls, body(input_ids=ids, use_cache=False, **options)[0]
 
 
-def find_layout(body: PreTrainedModel) -> Layout:
+def find_layout(body: PreTrainedModel, hints: Mapping[str, Any] | None = None) -> Layout:
+    """A user's model has `hints`, even if none, and its parts may then have any names."""
+    told = hints or {}
     lists = {name: part for name, part in body.named_children() if isinstance(part, nn.ModuleList)}
     found = [name for name, part in lists.items() if len(part) == body.config.num_hidden_layers]
+    found = [name for name in found if name == told.get("layers", name)]
     if len(found) != 1:
-        raise TaperedError("its base model has no one list of layers")
-    layers, spec = lists[found[0]], _find_mlp(lists[found[0]], body.config.hidden_size)
+        raise Unfit(
+            "its base model has no one list of layers",
+            "Keep them in an nn.ModuleList of num_hidden_layers, and if there are several, name it in the hint layers.",
+        )
+    layers, spec = lists[found[0]], _find_mlp(lists[found[0]], body.config.hidden_size, hints)
     calls, last = watch(body, torch.randint(3, VOCABULARY, (2, 6)), tapered_probe=True)
-    norms = (name for name, part in body.named_children() if part in calls and "norm" in type(part).__name__.lower())
+    if any(layer not in calls or getattr(layer, spec.name) not in calls for layer in layers):
+        raise Unfit("its layers or their MLPs are not called", "Call each as a module, and not by its forward.")
+    passed = ((first(calls[layer][2]), calls[after][0]) for layer, after in itertools.pairwise(layers))
+    if hints is not None and any(args and not torch.equal(state, args[0]) for state, args in passed):
+        raise Unfit(
+            "its state changes between layers", "Do all of a layer's work, and add the residual inside the layer."
+        )
+    called = {name: type(part).__name__.lower() for name, part in body.named_children() if part in calls}
+    norms = (
+        name
+        for name, kind in called.items()
+        if (name == told["final_norm"] if "final_norm" in told else "norm" in kind)
+    )
     final = [name for name in norms if torch.equal(calls[getattr(body, name)][2].reshape(-1), last.reshape(-1))]
     if not final:
-        raise TaperedError("it has no final norm for an exit to go through")
+        raise Unfit(
+            "it has no final norm for an exit to go through",
+            "End the base model with one module, which may be an nn.Identity, and name it in the hint final_norm.",
+        )
     (args, kwargs, output), layer = calls[layers[-1]], layers[-1]
     made = first(calls[getattr(layer, spec.name)][2])
     readers = (name for name, part in layer.named_children() if part in calls and first(calls[part][0] or None) is made)
@@ -77,26 +121,41 @@ def find_layout(body: PreTrainedModel) -> Layout:
     return Layout(found[0], final[0], mlp, tuple(dict.fromkeys(map(type, layers))), returned, passes)
 
 
-def _find_mlp(layers: nn.ModuleList, hidden: int) -> Mlp:
-    names = [name for name, _ in layers[0].named_children() if re.search("mlp|feed_?forward|ffn|moe", name, re.I)]
-    names = [n for n in names if all(any(getattr(layer, n, nn.Identity()).children()) for layer in layers)]
+def _find_mlp(layers: nn.ModuleList, hidden: int, hints: Mapping[str, Any] | None) -> Mlp:
+    told, parts = hints or {}, dict(layers[0].named_children())
+    held = [n for n in parts if all(any(getattr(layer, n, nn.Identity()).children()) for layer in layers)]
+    names = [name for name in held if re.search("mlp|feed_?forward|ffn|moe", name, re.I)]
     names = [n for n in names if hasattr(getattr(layers[-1], n), "experts")] or names
-    if len(names) != 1:
-        raise TaperedError("its layers do not each have one MLP module, so there is no width to taper")
+    if hints is not None and len(names) != 1:
+        names = [name for name in names or held if _projections(parts[name], hidden)]
+    if len(names := [name for name in held if name == told["mlp"]] if "mlp" in told else names) != 1:
+        raise Unfit(
+            "its layers do not each have one MLP module, so there is no width to taper",
+            "Keep each layer's MLP in a module of its own, under one name, and give that as the hint mlp.",
+        )
     spec = Mlp(name=names[0])
     for mlp in (getattr(layer, spec.name) for layer in layers):
         if hasattr(mlp, "experts"):
             shapes = {name: weight.shape for name, weight in mlp.experts.named_parameters()}
             if shapes.keys() != {"gate_up_proj", "down_proj"} or shapes["down_proj"][1] != hidden:
-                raise TaperedError("its experts are not stored as a gate_up_proj and a down_proj alone")
+                raise Unfit("its experts are not stored as a gate_up_proj and a down_proj alone", "See Mixtral's.")
             continue
-        linears = {name: part for name, part in mlp.named_children() if isinstance(part, nn.Linear)}
-        outputs = [name for name, part in linears.items() if part.out_features == hidden != part.in_features]
-        inputs = tuple(name for name, part in linears.items() if part.in_features == hidden != part.out_features)
-        if len(outputs) != 1 or not inputs or len(inputs) + 1 != len(linears):
-            raise TaperedError("its MLP is not linear maps into its neurons and one out of them")
-        spec = Mlp(inputs, outputs[0], spec.name)
+        inputs, output = _projections(mlp, hidden) or ((), "")
+        inputs, output = tuple(told.get("mlp_inputs", inputs)), told.get("mlp_output", output)
+        if not inputs or not all(isinstance(getattr(mlp, name, None), nn.Linear) for name in (*inputs, output)):
+            raise Unfit(
+                "its MLP is not linear maps into its neurons and one out of them",
+                "Make those nn.Linear attributes of it, and name them in the hints mlp_inputs and mlp_output.",
+            )
+        spec = Mlp(inputs, output, spec.name)
     return spec
+
+
+def _projections(mlp: nn.Module, hidden: int) -> tuple[tuple[str, ...], str] | None:
+    linears = {name: part for name, part in mlp.named_children() if isinstance(part, nn.Linear)}
+    outputs = [name for name, part in linears.items() if part.out_features == hidden != part.in_features]
+    inputs = tuple(name for name, part in linears.items() if part.in_features == hidden != part.out_features)
+    return (inputs, outputs[0]) if len(outputs) == 1 and inputs and len(inputs) + 1 == len(linears) else None
 
 
 def _is_plain(layer: Any, name: str, output_norm: str | None, calls: Calls) -> bool:

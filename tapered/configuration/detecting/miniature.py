@@ -27,14 +27,25 @@ _UNIMPORTANT = (
 )
 
 
-def miniature_fields(config: PreTrainedConfig) -> dict[str, Any]:
-    """The config's fields with its switches as they are, and every size that is known by its name made small."""
+class Unfit(TaperedError):
+    """Why a model cannot be tapered, and for its author, what it must do differently."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.advice = advice
+
+
+def miniature_fields(config: PreTrainedConfig, keeps_sizes: bool = False) -> dict[str, Any]:
+    """The config's fields with its switches as they are, and every size that is known by its name made small.
+
+    With `keeps_sizes`, only the layers and the vocabulary are fewer.
+    """
     fields = {k: v for k, v in copy.deepcopy(config.to_dict()).items() if not re.fullmatch(_UNIMPORTANT, k)}
     layers, heads, hidden = (
         getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
     )
     if not isinstance(layers, int) or not isinstance(hidden, int) or not isinstance(heads, int | None):
-        raise TaperedError("its config gives no one number for its layers, its heads or its hidden size")
+        raise Unfit("its config gives no one number for its layers, its heads or its hidden size", "Give ints.")
     by_layer = [name for name, value in fields.items() if isinstance(value, list) and len(value) == layers]
     by_layer = [name for name in by_layer if not re.search("token|section|factor|indices|idxs", name)]
     # The first layer of each kind, and one more at the end, so that an exit has every kind too.
@@ -44,6 +55,7 @@ def miniature_fields(config: PreTrainedConfig) -> dict[str, Any]:
     count = len(picked)
     for name, value in fields.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)
+        size = None if keeps_sizes and size != VOCABULARY else size
         if name in by_layer:
             fields[name] = [size or value[index] for index in picked]
         elif name in ("attn_layer_indices", "full_attn_idxs") and (value or name == "attn_layer_indices"):
@@ -61,6 +73,9 @@ def miniature_fields(config: PreTrainedConfig) -> dict[str, Any]:
     if "mamba_n_heads" in fields:
         inner = fields.get("mamba_expand", 2) * small_hidden
         sizes |= {"mamba_n_heads": _HEADS, "mamba_d_head": inner // _HEADS, "mamba_d_ssm": inner}
+    if small_hidden == WIDTH and not keeps_sizes:  # a square map would not show which way it leads
+        fields |= {n: WIDTH + 16 for n in fields if re.fullmatch(WIDTH_FIELDS, n) and fields[n] == WIDTH}
+    sizes = ({} if keeps_sizes else sizes) | {"num_hidden_layers": count, "vocab_size": VOCABULARY}
     named = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
     return fields | {name: size for name, size in named.items() if fields.get(name) is not None}
 
@@ -69,7 +84,7 @@ def random_model(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTra
     """With weights large enough that every part shows in the output, and no two vectors alike."""
     with torch.device("meta"):
         if cls(copy.deepcopy(config)).num_parameters() > _MOST_PARAMETERS:
-            raise TaperedError("no tiny copy of it could be made to check")
+            raise Unfit("no tiny copy of it could be made to check", "Give tiny={...}, with smaller config fields.")
     model = cls(copy.deepcopy(config)).float().eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.ndim > 1:

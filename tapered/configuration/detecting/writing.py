@@ -64,11 +64,14 @@ class Tapered{prefix}Config(MultimodalConfigMixin, {config.__name__}):
 '''
 
 
+def scaling_formula(head: type | None) -> str:
+    """An expression in `logits` and `config`."""
+    return functools.reduce(lambda inner, formula: formula.format(inner), head_scalings(head).values(), "logits")
+
+
 def decoder_source(config: type, body: type, head: type | None, layout: Layout, has_positions: bool) -> str:
     prefix, (package, _, file) = body.__name__.removesuffix("Model"), body.__module__.rpartition(".")
-    is_older, scaling = bool(layout.returned) or not layout.passes_keywords, "logits"
-    for formula in head_scalings(head).values():
-        scaling = formula.format(scaling)
+    is_older, scaling = bool(layout.returned) or not layout.passes_keywords, scaling_formula(head)
     # Another config of this family may use other kinds of layer.
     defined = (part for part in vars(sys.modules[body.__module__]).values() if isinstance(part, type))
     layers = [

@@ -94,10 +94,14 @@ def plan(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    trust_remote_code: bool = False,
     **shape: Unpack[ShapeOptions],
 ) -> Plan:
     """The widths, sizes and rough time that `taper`'s `schedule` and `shape` give for a folder or Hub `name`."""
-    source, options = Source(name, None, revision, subfolder).config, Options(schedule=schedule, **shape)
+    source, options = (
+        Source(name, None, revision, subfolder, trust_remote_code=trust_remote_code).config,
+        Options(schedule=schedule, **shape),
+    )
     is_sketch = options.is_measured and options.size is not None
     result = Plan.between(source, options.target(source) if is_sketch else taper(source, schedule, **shape))
     sizes, before, after = Sizes(source), result.parameters_before, result.parameters_after

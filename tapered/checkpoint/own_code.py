@@ -1,0 +1,94 @@
+"""The config of a checkpoint whose architecture is a user's own. Its code runs only with `trust_remote_code`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from ..configuration.families import DETECTED, config_class, is_own
+from ..configuration.own.bundling import FAMILY_MODULE
+from ..configuration.own.contract import Classes, check_kinds
+from ..configuration.own.registering import KNOWN, check_model_type, new_family, own_family
+from ..errors import TaperedError, first_line
+from ..modeling.configuration_tapered import check_format_version
+from .contents import CONFIG, OWN_CODE, matching
+from .repository import Repository
+
+
+def needs_own_code(fields: dict[str, Any]) -> bool:
+    model_type, paths = str(fields.get("model_type")), [str(path) for path in (fields.get("auto_map") or {}).values()]
+    if model_type.startswith("tapered_"):
+        return any(path.startswith(f"{FAMILY_MODULE}.") for path in paths)
+    # Some stock checkpoints still ship the code that transformers has since adopted under the same names.
+    is_adopted = all(hasattr(transformers, path.rpartition(".")[2]) for path in paths)
+    return bool(paths) and not (is_adopted and model_type in transformers.CONFIG_MAPPING)
+
+
+def own_config(files: Repository, fields: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
+    """For `fields` that need their own code. The family is known from then on."""
+    check_format_version(fields)
+    model_type, folder = str(fields.get("model_type")), files.folder.parent if files.folder.is_file() else files.folder
+    is_tapered, registered = model_type.startswith("tapered_"), DETECTED.get(model_type.removeprefix("tapered_"))
+    files.fetch(r"[^/]+\.py" if trust_remote_code else OWN_CODE, decisive=())
+    if is_tapered and (family := next((family for family in KNOWN[::-1] if _ships(folder, family)), None)):
+        return _built(config_class(family), fields, files)
+    if trust_remote_code:
+        return _trusted(folder, fields, files)
+    if (
+        registered is not None and is_own(registered) and not is_tapered
+    ):  # as in transformers, a registered class comes first
+        return _built(registered.stock_config(), fields, files)
+    other = (
+        f", which is not that of the registered {registered.model_type}" if registered and is_own(registered) else ""
+    )
+    raise TaperedError(
+        f"{files} needs its own code (auto_map in {CONFIG}){other}. If you trust that, give --trust-remote-code."
+    )
+
+
+def _ships(folder: Path, family: Any) -> bool:
+    """Whether the user's files there are the very ones that this family runs."""
+    home = Path(family.module.__file__).parent
+    names = set(matching(OWN_CODE, (file.name for file in home.iterdir()))) - {f"{FAMILY_MODULE}.py"}
+    return all(
+        (folder / name).is_file() and (folder / name).read_bytes() == (home / name).read_bytes() for name in names
+    )
+
+
+def _trusted(folder: Path, fields: dict[str, Any], files: Repository) -> PreTrainedConfig:
+    config = _built(_class_for("AutoConfig", folder, fields), fields, files)
+    if (family := own_family(config)) is not None:  # it is tapered, or its module registers it
+        return _built(config_class(family), fields, files) if hasattr(config, "widths") else config
+    check_model_type(type(config))
+    head = _class_for("AutoModelForCausalLM", folder, fields)
+    if "AutoModel" in fields["auto_map"] and (body := _class_for("AutoModel", folder, fields)) is not head:
+        classes = Classes(type(config), body, head)
+    else:
+        with torch.device("meta"):
+            classes = Classes(type(config), type(head(config).base_model), head)
+    check_kinds(classes)
+    new_family(classes, {}, config)
+    return config
+
+
+def _class_for(auto_class: str, folder: Path, fields: dict[str, Any]) -> Any:
+    if auto_class not in fields["auto_map"]:
+        raise TaperedError(f'The auto_map has no {auto_class}. Add it to {CONFIG}, as "module.Class".')
+    try:
+        return get_class_from_dynamic_module(path := fields["auto_map"][auto_class], str(folder))
+    except TaperedError:
+        raise
+    except Exception as error:  # it is anyone's code
+        fix = "Install what it needs." if isinstance(error, ImportError) else "Correct that code, or the auto_map."
+        raise TaperedError(f"Cannot import {path}. {type(error).__name__}: {first_line(error)} {fix}") from error
+
+
+def _built(cls: Any, fields: dict[str, Any], files: Repository) -> PreTrainedConfig:
+    try:
+        return cls.from_dict(dict(fields))
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error

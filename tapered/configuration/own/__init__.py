@@ -1,0 +1,1 @@
+"""Families whose classes a user wrote."""

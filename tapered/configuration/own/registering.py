@@ -1,0 +1,175 @@
+"""`tapered.register_family`, and the families that it and trusted checkpoints have made."""
+
+import ast
+import contextlib
+import copy
+import importlib
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from ...errors import TaperedError
+from ...modeling.registered_tapered import RegisteredFamily
+from ..detecting.checks import SelfCheck, Unfit, checking, expect_equal, logits
+from ..detecting.decoders import seeded
+from ..detecting.layout import Hints, find_layout, head_scalings
+from ..detecting.miniature import miniature_fields, random_model
+from ..families import DETECTED, as_family_config, is_own, register_family_classes
+from .bundling import FAMILY_MODULE, Bundle
+from .contract import Classes, check_classes, check_fields, check_kinds, observe
+from .writing import family_source, imported, new_package
+
+KNOWN: list[RegisteredFamily] = []  # in the order in which they passed their checks
+_passed: set[tuple[int, str]] = set()
+_SMALLER = "Give tiny={...}: the config fields with which a small copy of it builds and runs on a few tokens."
+
+
+def register_family(
+    config_class: type[PreTrainedConfig],
+    model_class: type[PreTrainedModel],
+    causal_lm_class: type[PreTrainedModel],
+    **hints: Unpack[Hints],
+) -> None:
+    """Give your own decoder a width for each layer, DWA, exits, the telescopic loss, conversion and analysis.
+
+    Its parts are found by running a tiny random copy, which must then pass the self-check of any detected family.
+    Afterwards every function takes its configs, models and checkpoints, and the Auto classes know them.
+
+    Args:
+        config_class: A config with `model_type`, `vocab_size`, `hidden_size` and `num_hidden_layers`.
+        model_class: The base model: embeddings, one list of layers that each have an MLP, and a final norm.
+        causal_lm_class: That with a language-model head.
+        hints: Only where detection fails: the fields of `tapered.configuration.detecting.layout.Hints`.
+
+    Raises:
+        TaperedError: A check failed. The message says what the model must do differently.
+    """
+    check_kinds(classes := Classes(config_class, model_class, causal_lm_class))
+    _check_hints(dict(hints))
+    check_model_type(config_class)
+    family = new_family(classes, dict(hints))
+    DETECTED[family.model_type] = family
+    transformers.AutoConfig.register(family.model_type, config_class, exist_ok=True)
+    transformers.AutoModel.register(config_class, model_class, exist_ok=True)
+    register_family_classes(family)
+
+
+def check_model_type(config_class: Any) -> None:
+    name = config_class.model_type
+    if name in CONFIG_MAPPING_NAMES or not re.fullmatch(r"(?!tapered_)[\w.-]+", str(name)):
+        raise TaperedError(
+            f"{config_class.__name__} has the model_type {name!r}. Give it a one-word name that transformers lacks."
+        )
+
+
+def _check_hints(hints: dict[str, Any]) -> None:
+    kinds = {"mlp_inputs": tuple | list, "tiny": dict}
+    for name, value in hints.items():
+        if name not in Hints.__annotations__:
+            raise TaperedError(f"There is no hint {name}. Use: {', '.join(Hints.__annotations__)}.")
+        with contextlib.suppress(ValueError, SyntaxError):  # the family's module must be able to hold it
+            if name == "scale_logits" and hasattr(value, "__qualname__"):
+                continue
+            if name != "scale_logits" and isinstance(ast.literal_eval(repr(value)), kinds.get(name, str)):
+                continue
+        raise TaperedError(f"The hint {name} is {value!r:.60}. See what Hints says of it in the API reference.")
+
+
+def own_family(config: PreTrainedConfig) -> RegisteredFamily | None:
+    """The checked family of a stock or tapered config, if its classes are a user's."""
+    given: Any = getattr(type(config), "family", None)
+    stock_class = given.stock_config() if is_own(given) else type(config)
+    alike = [family for family in KNOWN if family.stock_config() is stock_class]
+    if not alike and stock_class is type(config):
+        return None
+    stock = config if stock_class is type(config) else config.to_stock()
+    if not alike:  # transformers loaded it as remote code, which therefore runs already
+        return new_family(Classes(stock_class, given.stock_model(), given.stock_head), given.hints, stock)
+    family = next((family for family in alike if family is given), alike[-1])
+    with _trial(stock_class):
+        if (id(family), _key(stock, family.hints)) not in _passed:
+            _check(family, stock, _tiny_model(family.stock_head, stock, family.hints))
+    return family
+
+
+def new_family(classes: Classes, hints: dict[str, Any], config: PreTrainedConfig | None = None) -> RegisteredFamily:
+    """Detect and check it, at `config` or else the default one. Its name is not registered anywhere."""
+    with _trial(classes.config):
+        bundle = Bundle(*classes)
+        check_classes(classes)
+        with checking("its config has defaults", _SMALLER):
+            config = classes.config(**hints.get("tiny", {})) if config is None else config
+        check_fields(config)
+        stock = _tiny_model(classes.head, config, hints)
+        with checking("it runs on input_ids alone", "Give every other argument of forward a default."):
+            traits = observe(stock, classes)
+        with checking("its layers take what they are passed", "Add **kwargs to their forward, or pass them none."):
+            layout = find_layout(stock.base_model, hints)
+        source = family_source(bundle, classes, layout, traits, hints)
+        with checking("its classes can be subclassed", "Derive them from transformers' classes in the usual way."):
+            module = imported(bundle, source)
+        family = getattr(module, f"Tapered{classes.body.__name__.removesuffix('Model')}Config").family
+        family.mlp = layout.mlp
+        _check_alone(_check(family, config, stock))
+    KNOWN.append(family)
+    transformers.AutoModelForCausalLM.register(classes.config, classes.head, exist_ok=True)
+    register_family_classes(family, by_name=False)
+    return family
+
+
+@contextlib.contextmanager
+def _trial(config_class: Any) -> Iterator[None]:
+    try:
+        with seeded():
+            yield
+    except Unfit as error:
+        raise TaperedError(f"{config_class.model_type} cannot be tapered: {error}. {error.advice}") from error
+
+
+def _key(config: PreTrainedConfig, hints: dict[str, Any]) -> str:
+    return json.dumps(miniature_fields(config) | hints.get("tiny", {}), sort_keys=True, default=str)
+
+
+def _tiny_model(head: Any, config: PreTrainedConfig, hints: dict[str, Any]) -> PreTrainedModel:
+    def built(keeps_sizes: bool) -> PreTrainedModel:
+        fields = miniature_fields(config, keeps_sizes)
+        fields |= {name: 1.7 for name in head_scalings(head) if name in fields} | hints.get("tiny", {})
+        model = random_model(head, type(config)(**copy.deepcopy(fields)))
+        model(input_ids=torch.randint(3, model.config.vocab_size, (2, 7)), use_cache=False)
+        return model
+
+    with contextlib.suppress(Exception):  # a size with a name of its own may not suit the smaller hidden size
+        return built(False)
+    with checking("a tiny copy of it runs on input_ids", _SMALLER):
+        return built(True)
+
+
+def _check(family: RegisteredFamily, config: PreTrainedConfig, stock: PreTrainedModel) -> SelfCheck:
+    with checking("its config is made again from to_dict()", "Pass **kwargs on to PreTrainedConfig, and keep them."):
+        tapered = as_family_config(stock.config, family)
+    (check := SelfCheck(stock, tapered)).run()
+    _passed.add((id(family), _key(config, family.hints)))
+    return check
+
+
+def _check_alone(check: SelfCheck) -> None:
+    """From the saved files alone, as whoever has neither tapered nor the user's modules will load it."""
+    advice = "Keep the model's code in Python files that use nothing of tapered and read no other file."
+    with checking("its saved code runs by itself", advice), tempfile.TemporaryDirectory() as folder:
+        check.mixed.save_pretrained(folder)
+        package = new_package(Path(folder))
+        try:
+            alone = getattr(importlib.import_module(f"{package}.{FAMILY_MODULE}"), type(check.mixed).__name__)
+            expect_equal(logits(alone.from_pretrained(folder), check.ids), logits(check.mixed, check.ids))
+        finally:
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]

@@ -1,0 +1,1 @@
+"""Decoders as researchers write them, each in another style."""
