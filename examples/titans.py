@@ -20,8 +20,8 @@ class TitansConfig(PreTrainedConfig):
     hidden_size: int = 96
     intermediate_size: int = 256
     num_hidden_layers: int = 12
-    memory_heads: int = 3
-    memory_head_size: int = 32
+    memory_heads: int = 4
+    memory_head_size: int = 16
     chunk_size: int = 8  # the memory learns once for this many tokens
     convolution_size: int = 4
     tie_word_embeddings: bool = True
