@@ -18,12 +18,11 @@ from tapered.training.scratch import train_tokenizer
 from .measuring import hardware, in_fresh_process, table
 
 
-def save_llama(folder: str, layers: int, device: torch.device) -> int:
-    config = LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=layers, num_attention_heads=16)
+def save_llama(folder: str, config: LlamaConfig, device: torch.device) -> int:
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="1GB")
-    train_tokenizer([[{"text": "The text is given as tokens."}]], 300).save_pretrained(folder)
+    train_tokenizer([[{"text": "The text is given as tokens."}]], 260).save_pretrained(folder)
     return model.num_parameters()
 
 
@@ -31,8 +30,9 @@ def depth(args: argparse.Namespace) -> str:
     device, rows = pick_device(args.device), []
     text = Tokens(np.random.default_rng(0).integers(32000, size=2 * args.samples * 512))
     for layers in args.layers or (24, 48):
+        config = LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=layers, num_attention_heads=16)
         with tempfile.TemporaryDirectory() as folder:
-            parameters, _ = in_fresh_process(save_llama, f"{folder}/in", layers, device)
+            parameters, _ = in_fresh_process(save_llama, f"{folder}/in", config, device)
             options = {"data": text, "samples": args.samples, "device": args.device}
             _, used = in_fresh_process(tapered.convert_checkpoint, f"{folder}/in", f"{folder}/out", **options)
         figures = (4 * parameters / 2**30, used["host_gib"], used["gpu_gib"])

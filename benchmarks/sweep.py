@@ -34,6 +34,7 @@ ARMS: dict[str, dict[str, Any]] = {
 }
 MIXERS = ("rwkv", "jamba", "qwen3_5", "titans")
 RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
+WARM_UPS = (0.1, 0.3)
 SEEDS = (0, 1, 2)
 SCORED_TOKENS = 65536
 
@@ -116,6 +117,13 @@ def run_missing(jobs: list[Job], scored_on: str, args: argparse.Namespace, pool:
             future.cancel()
 
 
+def best(setting: str, jobs: list[Job], args: argparse.Namespace, pool: ProcessPoolExecutor) -> dict[str, Any]:
+    """The value of `setting` in the job that does best on the tuning text."""
+    run_missing(jobs, "tuning", args, pool)
+    tried = (run for run in read_runs(args.runs) if run["arm"] in {job[0] for job in jobs})
+    return {setting: min(tried, key=lambda run: run["loss"][-1])["settings"][setting]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", help="a file, a folder or a Hub data set")
@@ -130,11 +138,15 @@ def main() -> None:
     with ProcessPoolExecutor(
         args.workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,)
     ) as pool:
-        run_missing([(f"rate-{rate}", "small", 0, {"learning_rate": rate}) for rate in RATES], "tuning", args, pool)
-        tuned = min((run for run in read_runs(args.runs) if run["scored_on"] == "tuning"), key=lambda r: r["loss"][-1])
-        rate = {"learning_rate": tuned["settings"]["learning_rate"]}
+        short = {"warmup_steps": WARM_UPS[0]}
+        rate = best(
+            "learning_rate", [(f"rate-{r}", "small", 0, short | {"learning_rate": r}) for r in RATES], args, pool
+        )
+        # This arm and seed are where too short a warm-up shows.
+        hardest = [(f"warm-up-{w}", "small", 1, ARMS["telescopic"] | rate | {"warmup_steps": w}) for w in WARM_UPS]
+        tuned = rate | best("warmup_steps", hardest, args, pool)
         jobs = [(f"{m}-{arm}", f"small-{m}", 0, ARMS[arm] | rate) for m in MIXERS for arm in ("uniform", "cosine")]
-        jobs += [(arm, "small", seed, options | rate) for seed in SEEDS for arm, options in ARMS.items()]
+        jobs += [(arm, "small", seed, options | tuned) for seed in SEEDS for arm, options in ARMS.items()]
         run_missing(jobs, "held_out", args, pool)
 
 

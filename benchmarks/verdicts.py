@@ -38,8 +38,9 @@ def main() -> None:
     loss = {(run["arm"], run["seed"]): run["loss"] for run in runs}
     curves = {arm: list(map(statistics.mean, zip(*(loss[arm, seed] for seed in SEEDS), strict=True))) for arm in ARMS}
 
-    tuning = sorted((run["settings"]["learning_rate"], run["loss"][-1]) for run in runs if run["scored_on"] == "tuning")
-    print(table(["learning rate", *(str(rate) for rate, _ in tuning)], [["loss", *(f"{x:.3f}" for _, x in tuning)]]))
+    for arm, setting in (("rate", "learning_rate"), ("warm-up", "warmup_steps")):
+        tried = sorted((run["settings"][setting], run["loss"][-1]) for run in runs if run["arm"].startswith(f"{arm}-"))
+        print(table([setting, *(str(value) for value, _ in tried)], [["loss", *(f"{x:.3f}" for _, x in tried)]]))
     measures = {"full-depth loss": FULL_DEPTH, "AULB": aulb}
     print(table(["", *ARMS], [[name, *(f"{of(c):.3f}" for c in curves.values())] for name, of in measures.items()]))
     rows = [[*pair, *paired(loss, *pair, FULL_DEPTH), paired(loss, *pair, aulb)[0]] for pair in PAIRS]

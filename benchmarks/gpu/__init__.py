@@ -1,0 +1,1 @@
+"""The GPU check, as `python -m benchmarks.gpu`."""
