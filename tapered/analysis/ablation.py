@@ -19,8 +19,10 @@ _RATE = 0.05
 
 @dataclass(frozen=True)
 class ResidualScales:
+    """A scale for each layer. The losses are on examples that the fit did not use."""
+
     scales: list[float]
-    loss_before: float  # on examples that the fit did not use
+    loss_before: float
     loss_after: float
 
 

@@ -36,6 +36,8 @@ Step = Callable[..., Any]  # runs a measure, and moves the bar
 
 @dataclass(frozen=True)
 class Analysis:
+    """`results` is what `results.json` in the folder `out` holds. It prints as the advice."""
+
     results: dict[str, Any]
     out: str
 

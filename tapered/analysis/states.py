@@ -15,7 +15,9 @@ READOUTS = ("raw", "normed", "paper")
 
 @dataclass(frozen=True)
 class States:
-    raw: torch.Tensor  # Y_0 to Y_L, all before the final norm: (L + 1, scored, hidden)
+    """`raw` is `(L + 1, scored, hidden)`, and the others have an entry for each scored token."""
+
+    raw: torch.Tensor  # Y_0 to Y_L, all before the final norm
     targets: torch.Tensor  # the token that each position predicts
     example: torch.Tensor  # the example that it belongs to
     step: torch.Tensor  # its place in the answer, from 0
@@ -23,6 +25,7 @@ class States:
 
 @torch.no_grad()
 def collect_states(model: PreTrainedModel, examples: Sequence[Example], batch_size: int = 16) -> States:
+    """The state at every depth, before the final norm, of each position that predicts a token of an answer."""
     if not examples:
         raise TaperedError("There are no examples. Give some from read_examples.")
     with Subject(model) as subject:

@@ -36,6 +36,11 @@ class DepthScore:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """`loss` is in nats at `depth`, and `depths` has each scored exit's.
+
+    `aulb` needs every depth. `exact_match` is a share from 0 to 1, and needs `answers_only`.
+    """
+
     depth: int  # the chosen or default one, which `loss` and `perplexity` describe
     loss: float
     perplexity: float

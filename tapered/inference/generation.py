@@ -20,6 +20,8 @@ from ..errors import TaperedError, check_count, check_positive
 
 @dataclass(frozen=True)
 class Generation:
+    """The new text alone, and what it took."""
+
     text: str
     tokens: int
     seconds: float

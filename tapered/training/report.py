@@ -7,13 +7,15 @@ from ..inference.losses import perplexity
 
 @dataclass(frozen=True)
 class TrainingReport:
+    """Losses are in nats. `training_loss` is the last one logged, and with a depth sampler includes `exit_loss`."""
+
     steps: int
     tokens: int
     seconds: float  # of this process, which for a resumed run is a part
-    training_loss: float  # the last one logged
+    training_loss: float
     is_telescopic: bool
     eval_loss: float | None  # of the weights as saved
-    exit_loss: float | None = None  # the part of `training_loss` that is the drawn exits'
+    exit_loss: float | None = None
 
     def figures(self) -> dict[str, float]:
         held_out = {} if self.eval_loss is None else {"held_out_loss": self.eval_loss}

@@ -12,7 +12,7 @@ from ...aliases import Model
 from ...data.examples import IGNORED, Batch
 from ...training.trainers import TaperedTrainer
 
-STATE_WEIGHT = 16.0
+STATE_WEIGHT = 16.0  # it healed faster than 4, and that faster than 0. Larger ones are untried
 _MATCHED_DEPTHS = 6
 _CACHE_SHARE = 0.25  # of the free memory
 
