@@ -24,8 +24,9 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 INTRODUCTION = """\
 # API reference
 
-`python scripts/api_reference.py` draws this page from the docstrings. [Reference](reference.md) has the terms, the config's
-fields and the commands. A function raises `tapered.TaperedError` on bad input, and its result prints as its command does.
+`python scripts/api_reference.py` draws this page from the docstrings. [Reference](reference.md) has the terms, the
+config's fields and the commands. A function raises `tapered.TaperedError` on bad input, and its result prints as its
+command does.
 """
 _FIRST = "register_family taper plan convert convert_checkpoint train evaluate generate export push analyze".split()  # noqa: SIM905
 _ON_MODEL = ("forward", "exit_logits", "head_logits", "generate_batch")

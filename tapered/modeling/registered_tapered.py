@@ -60,8 +60,9 @@ class RegisteredConfigMixin(DetectedConfigMixin):
         if self.stock_intermediate_size is not None:
             given["intermediate_size"] = self.stock_intermediate_size
         stock = self.family.stock_config()(**given)
-        vars(self).update({name: value for name, value in vars(stock).items() if name not in _OURS})
-        self.use_cache = given.get("use_cache", self.use_cache)  # transformers drops it, unless the class declares it
+        self.__dict__.update({name: value for name, value in vars(stock).items() if name not in _OURS})
+        if "use_cache" in given:  # transformers drops it, unless the class declares it
+            self.use_cache = given["use_cache"]
         self.intermediate_size = self.intermediate_size or getattr(stock, "intermediate_size", 4 * self.hidden_size)
         self._name_own_code()
         self.validate_depth()

@@ -127,7 +127,9 @@ def _is_tapered(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> bool:
 
 
 def _alone(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
-    return ast.unparse(type(node)(**vars(node) | {"names": [alias]}))
+    return ast.unparse(
+        ast.Import([alias]) if isinstance(node, ast.Import) else ast.ImportFrom(node.module, [alias], node.level)
+    )
 
 
 def _span(node: Any, starts: list[int]) -> tuple[int, int]:
