@@ -5,7 +5,7 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import GPT2Config, LlamaConfig, MixtralConfig, T5Config
+from transformers import GPT2Config, GptOssConfig, LlamaConfig, T5Config
 
 import tapered
 from tapered.configuration.schedules import SCHEDULES, budget_total, schedule_widths
@@ -81,7 +81,8 @@ def test_bad_options_are_refused(options, message):
 
 
 @pytest.mark.parametrize(
-    ("config", "message"), [(T5Config(), "gpt2, gpt_neox"), (MixtralConfig(), "mixture of experts")]
+    ("config", "message"),
+    [(T5Config(), "no causal language model.*`tapered families`"), (GptOssConfig(), "its experts are not stored as")],
 )
 def test_other_families_are_refused(config, message):
     with pytest.raises(tapered.TaperedError, match=message):
