@@ -40,11 +40,14 @@ def ratio(ours: Sequence[float], other: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, other, strict=True))
 
 
-def ratio_with_error(ours: Sequence[float], other: Sequence[float]) -> str:
-    """The ratio, and its standard error over resampled rounds."""
+def ratio_error(ours: Sequence[float], other: Sequence[float]) -> float:
+    """The ratio's standard error, over resampled rounds."""
     ratios, rng = [a / b for a, b in zip(ours, other, strict=True)], random.Random(0)
-    error = statistics.stdev(statistics.median(rng.choices(ratios, k=len(ratios))) for _ in range(1000))
-    return f"{ratio(ours, other):.3f} ± {error:.3f}"
+    return statistics.stdev(statistics.median(rng.choices(ratios, k=len(ratios))) for _ in range(1000))
+
+
+def ratio_with_error(ours: Sequence[float], other: Sequence[float]) -> str:
+    return f"{ratio(ours, other):.3f} ± {ratio_error(ours, other):.3f}"
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, dict[str, float]]:

@@ -19,7 +19,10 @@ from .sizes import FULL, TINY
 def summary(part: str, result: dict[str, Any]) -> str:
     outcome = result.get("error") or (f"{result['passed']} passed" if "passed" in result else "done")
     lines = [f"{part}, {result['seconds']:.0f} s: {outcome}\n"]
-    if rows := [[r["task"], r["arm"], f"{r['ms']:.1f}", f"{r['over_stock']:.3f}"] for r in result.get("timings", ())]:
+    if rows := [
+        [row["task"], row["arm"], f"{row['ms']:.1f}", f"{row['over_stock']:.3f} ± {row['standard_error']:.3f}"]
+        for row in result.get("timings", ())
+    ]:
         lines.append(table(["task", "model", "ms", "over stock"], rows))
     held = result.get("targets", ()) if result["size"] == FULL.name else ()
     if rows := [[t["target"], f"{t['found']:.4g}", t["at_most"], "yes" if t["met"] else "NO"] for t in held]:

@@ -29,9 +29,15 @@ def tests(size: Size, device: torch.device) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "pytest", "tests/test_cuda.py", f"--junitxml={folder}/tests.xml", "--tb=short"]
         environment = os.environ | {"TAPERED_TEST_DEVICE": device.type}
-        subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
-        counts = ElementTree.parse(f"{folder}/tests.xml").getroot()[0].attrib
-    return {"passed": int(counts["tests"]) - int(counts["skipped"]), "skipped": int(counts["skipped"])}
+        status = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment).returncode
+        if not (file := Path(folder, "tests.xml")).exists():
+            return {"error": f"pytest ended with status {status} before any test. It needs pytest and hypothesis."}
+        suite = ElementTree.parse(file).getroot()[0]
+    if status:
+        failed = [case.attrib["name"] for kind in ("failure", "error") for case in suite.findall(f"*[{kind}]")]
+        return {"error": f"pytest ended with status {status}. These failed: {', '.join(failed)}"}
+    skipped = int(suite.attrib["skipped"])
+    return {"passed": int(suite.attrib["tests"]) - skipped, "skipped": skipped}
 
 
 def conversion(size: Size, device: torch.device) -> dict[str, Any]:

@@ -36,8 +36,7 @@ def _work(part: str, size: Size, device: torch.device, folder: str) -> None:
 
 def run_part(part: str, size: Size, device: torch.device, minutes: float) -> dict[str, Any]:
     """In a process of its own, which starts with an empty GPU and compiler, and can be stopped."""
-    context, started = multiprocessing.get_context("forkserver"), time.perf_counter()
-    context.set_forkserver_preload([__name__])
+    context, started = multiprocessing.get_context("spawn"), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         (process := context.Process(target=_work, args=(part, size, device, folder))).start()
         try:

@@ -30,8 +30,8 @@ FULL = Size(
     batch=(4, 1024),
     decoded=(32, 64),
     calibration=(64, 512),
-    rounds=11,
+    rounds=41,
     backend="inductor",
 )
 # DWA 4x5 does nothing in fewer than five layers. This backend traces the same graphs, and writes no kernels.
-TINY = Size("tiny", llama(5, 32, 64, 4, 320), llama(3, 32, 64, 4, 320), (2, 8), (4, 3), (8, 32), 2, "eager")
+TINY = Size("tiny", llama(5, 32, 64, 4, 320), llama(3, 32, 64, 4, 320), (2, 8), (4, 3), (8, 32), 2, "aot_eager")

@@ -1,16 +1,17 @@
 """Each feature's time beside the stock model's, eager or compiled."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
-from transformers import CompileConfig
+from transformers import CompileConfig, StaticCache
 
 import tapered
 
-from ..measuring import interleave, ratio
+from ..measuring import interleave, ratio, ratio_error
 from ..speed import build, share_weights
 from .sizes import Size
 
@@ -37,14 +38,16 @@ def prefill(model: Any, size: Size, is_compiled: bool) -> Job:
 
 def decoding(model: Any, size: Size, is_compiled: bool) -> Job:
     """Compiled, it is `generate`'s own way: a static cache, and on a GPU, CUDA graphs."""
-    (length, count), options = size.decoded, dict[str, Any]()
-    if is_compiled:
-        settings = CompileConfig(backend=size.backend, mode="reduce-overhead" if size.backend == "inductor" else None)
-        settings._compile_all_devices = True  # or on a CPU it would silently stay eager
-        options = {"cache_implementation": "static", "compile_config": settings}
+    length, count = size.decoded
     ids = torch.randint(3, model.eval().config.vocab_size, (1, length), device=model.device)
-    options |= {"attention_mask": torch.ones_like(ids), "pad_token_id": 0, "do_sample": False}
-    return lambda: model.generate(ids, max_new_tokens=count, min_new_tokens=count, **options)
+    options = {"attention_mask": torch.ones_like(ids), "pad_token_id": 0, "do_sample": False}
+    write = functools.partial(model.generate, ids, max_new_tokens=count, min_new_tokens=count, **options)
+    if not is_compiled:
+        return write
+    settings = CompileConfig(backend=size.backend, mode="reduce-overhead" if size.backend == "inductor" else None)
+    settings._compile_all_devices = True  # or on a CPU it would silently stay eager
+    cache = StaticCache(model.config, length + count)  # a new one each time would have the graphs recorded again
+    return lambda: (cache.reset(), write(past_key_values=cache, compile_config=settings))
 
 
 def training(model: Any, size: Size, is_compiled: bool) -> Job:
@@ -71,6 +74,7 @@ def timed(tasks: Sequence[str], arms: Sequence[str], is_compiled: bool, size: Si
         times = interleave(jobs, size.rounds)
         for arm, seconds in times.items():
             figures = {"ms": 1000 * statistics.median(seconds), "over_stock": ratio(seconds, times["stock"])}
+            figures["standard_error"] = ratio_error(seconds, times["stock"])
             rows.append({"task": task, "arm": arm, **figures, **graphs[arm], "seconds": seconds})
     return {"timings": rows}
 
@@ -83,5 +87,5 @@ def _warmed_up(job: Job, is_compiled: bool) -> dict[str, int]:
         torch.cuda.synchronize()
     if is_compiled and not counters["stats"]["unique_graphs"]:
         raise RuntimeError("Nothing was compiled, so these times would be eager ones.")
-    breaks = sum(counters["graph_break"].values())
-    return {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": breaks} if is_compiled else {}
+    counts = {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
+    return counts | {"cuda_graphs_skipped": counters["inductor"]["cudagraph_skips"]} if is_compiled else {}

@@ -31,19 +31,14 @@ def own_config(files: Repository, fields: dict[str, Any], trust_remote_code: boo
     """For `fields` that need their own code. The family is known from then on."""
     check_format_version(fields)
     model_type, folder = str(fields.get("model_type")), files.folder.parent if files.folder.is_file() else files.folder
-    is_tapered, registered = model_type.startswith("tapered_"), DETECTED.get(model_type.removeprefix("tapered_"))
     files.fetch(r"[^/]+\.py" if trust_remote_code else OWN_CODE, decisive=())
-    if is_tapered and (family := next((family for family in KNOWN[::-1] if _ships(folder, family)), None)):
+    alike = (family for family in KNOWN[::-1] if model_type == f"tapered_{family.model_type}")
+    if family := next((family for family in alike if _ships(folder, family)), None):
         return _built(config_class(family), fields, files)
     if trust_remote_code:
         return _trusted(folder, fields, files)
-    if (
-        registered is not None and is_own(registered) and not is_tapered
-    ):  # as in transformers, a registered class comes first
-        return _built(registered.stock_config(), fields, files)
-    other = (
-        f", which is not that of the registered {registered.model_type}" if registered and is_own(registered) else ""
-    )
+    is_taken = model_type.startswith("tapered_") and is_own(DETECTED.get(name := model_type.removeprefix("tapered_")))
+    other = f", which is not that of the registered {name}" if is_taken else ""
     raise TaperedError(
         f"{files} needs its own code (auto_map in {CONFIG}){other}. If you trust that, give --trust-remote-code."
     )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ..aliases import Model
 from ..configuration.detecting.layout import first
@@ -48,7 +49,8 @@ class LayerStream:
         def record(ids: torch.Tensor) -> list[Any]:
             recorder = _Recorder(layers)
             body(ids.to(compute.device), depth_pass=recorder, use_cache=False)
-            return recorder.calls
+            # A buffer that is passed whole would leave the device with its module.
+            return tree_map_only(torch.Tensor, torch.Tensor.detach, recorder.calls)
 
         with streamed(model, compute.device), resident(body.get_input_embeddings(), compute.device):
             batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))

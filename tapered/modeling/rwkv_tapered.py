@@ -14,10 +14,9 @@ from .configuration_tapered import Family, TaperedConfigMixin, TaperedError
 from .heads_tapered import TaperedCausalLMMixin, TaperedSequenceClassificationMixin, kept_states
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
+# fmt: off
 _UNUSED = -1e30  # where the running maximum in a layer's state starts
 
-
-# fmt: off
 class TaperedRwkvConfig(TaperedConfigMixin, RwkvConfig):
     family = Family("rwkv", "Rwkv", layers="blocks", final_norm="ln_out", layer_class=lambda *_: "RwkvBlock")
 
@@ -46,7 +45,8 @@ class RwkvBlock(TaperedLayerMixin, stock.RwkvBlock):
     def forward(self, hidden: Tensor, state: list[Tensor] | None = None, seen: list[Tensor] | None = None) -> Tensor:
         hidden = self.pre_ln(hidden) if self.layer_id == 0 else hidden
         mixed, _ = self.attention(_norm(self.ln1, hidden, self.config, self.layer_id), state, state is not None)
-        ([] if seen is None else seen).append(mixed)
+        if seen is not None:
+            seen.append(mixed)
         hidden = hidden + mixed  # both mixers write to `state` in place
         return hidden + self.feed_forward(_norm(self.ln2, hidden, self.config, self.layer_id), state=state)
 

@@ -24,8 +24,9 @@ class _LogsBothTerms(Stock):
     _term_sums: torch.Tensor | None = None
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        earlier = getattr(self.model, "loss_terms", None)  # which a step with a plain loss leaves in place
         loss = super().training_step(*args, **kwargs)
-        if terms := getattr(self.model, "loss_terms", None):
+        if (terms := getattr(self.model, "loss_terms", None)) and terms is not earlier:
             # As shares of the step's loss, which Trainer has scaled for accumulation and for several processes.
             both = torch.stack(terms[:2]).float().to(loss.device)
             parts = (loss * both / both.sum()).nan_to_num(0, 0, 0)

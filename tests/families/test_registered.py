@@ -17,6 +17,7 @@ from zoo import gated, plain
 import tapered
 from tapered.configuration.families import DETECTED
 from tapered.configuration.own import registering
+from tapered.inference.streaming import streamed
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")
 ZOO, TRUST, FEW = Path(plain.__file__).parent, "--trust-remote-code", ["--samples", 8, "--seq-len", 16]
@@ -146,6 +147,46 @@ def test_a_checkpoints_code_neither_runs_unasked_nor_is_swapped_for_the_register
     assert tapered.taper(plain.PlainConfig()).family is model.config.family
 
 
+def test_two_families_in_one_module_keep_their_own_checkpoints(edited, tmp_path):
+    twins = """
+class TwinConfig(PlainConfig):
+    model_type = "twin"
+    __init__ = PlainConfig.__init__
+class TwinModel(PlainModel):
+    config_class = TwinConfig
+class TwinForCausalLM(PlainForCausalLM):
+    config_class = TwinConfig
+    def __init__(self, config):
+        super().__init__(config)
+        self.trunk = TwinModel(config)
+"""
+    module = edited(("CLASSES =", f"{twins}CLASSES ="))
+    tapered.register_family(*module.CLASSES)
+    tapered.register_family(module.TwinConfig, module.TwinModel, module.TwinForCausalLM)
+    (model := tapered.convert(module.PlainForCausalLM(module.PlainConfig()), "keep")).save_pretrained(tmp_path / "out")
+    assert type(tapered.convert(tmp_path / "out", "keep")) is type(model)
+
+
+def test_tensors_outside_any_called_module_go_to_the_device_too(edited):
+    loose = """
+        self.shift, self.table = nn.Parameter(self.ln_f.weight.detach() / 9), nn.Embedding(8, config.dim)
+        self.register_buffer("is_kept", self.shift > 0)
+        self.post_init()
+
+    def get_input_embeddings(self):
+        return self.wte"""
+    module = edited(
+        ("\n        self.post_init()\n\n    def get_input_embeddings(self):\n        return self.wte", loose),
+        ("x = self.wte(input_ids)", "x = self.wte(input_ids) + self.shift * self.is_kept + self.table.weight[0]"),
+    )
+    tapered.register_family(*module.CLASSES)
+    model = tapered.convert(module.PlainForCausalLM(module.PlainConfig()), "keep").bfloat16()
+    body = model.base_model
+    with streamed(model, torch.device("cpu")):
+        found = [tensor.dtype for tensor in (body.shift, body.table.weight, body.is_kept, body.blocks[0].ln1.weight)]
+    assert found == [torch.float32, torch.float32, torch.bool, torch.bfloat16] and model.dtype == torch.bfloat16
+
+
 def test_a_model_that_is_remote_code_already_is_tapered_from_its_folder(ids, tmp_path):
     stock = plain.PlainForCausalLM(plain.PlainConfig()).eval()
     stock.config.auto_map = {"AutoConfig": "plain.PlainConfig", "AutoModelForCausalLM": "plain.PlainForCausalLM"}
@@ -157,6 +198,8 @@ def test_a_model_that_is_remote_code_already_is_tapered_from_its_folder(ids, tmp
         .replace("parts.Run", "Run")
     )
     shutil.copy(ZOO / "parts.py", tmp_path / "in")
+    tapered.register_family(*plain.CLASSES)  # whose code is not the folder's
+    assert TRUST in commands.refuse(tmp_path, "plan", tmp_path / "in")
     commands.succeed("convert", tmp_path / "in", tmp_path / "out", "--widths", "96,64,64,80", TRUST)
     forget()
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)

@@ -144,3 +144,7 @@ def test_the_two_terms_are_logged_apart(tmp_path, smoothing):
         [full, early, full + early], abs=1e-4
     )
     assert abs(full - early) > 1e-3 and model.loss_terms[2] == 2
+
+    model.config.depth_sampler = None
+    (trainer := TaperedTrainer(model, settings, train_dataset=ragged_rows())).train()
+    assert "exit_loss" not in trainer.state.log_history[0]
