@@ -72,18 +72,22 @@ def _trusted(folder: Path, fields: dict[str, Any], files: Repository) -> PreTrai
 def _class_for(auto_class: str, folder: Path, fields: dict[str, Any]) -> Any:
     if auto_class not in fields["auto_map"]:
         raise TaperedError(f'The auto_map has no {auto_class}. Add it to {CONFIG}, as "module.Class".')
+    if (path := str(fields["auto_map"][auto_class])).rpartition("--")[2].count(".") != 1:
+        raise TaperedError(f'The auto_map has {path!r:.80}. Write "module.Class", for a module.py beside {CONFIG}.')
     try:
-        return get_class_from_dynamic_module(path := fields["auto_map"][auto_class], str(folder))
+        return get_class_from_dynamic_module(path, str(folder))
     except TaperedError:
         raise
     except Exception as error:  # it is anyone's code
-        fix = "Install what it needs." if isinstance(error, ImportError) else "Correct that code, or the auto_map."
+        install = "Install what it needs, and import a file beside it as `from .name import`."
+        fix = install if isinstance(error, ImportError) else "Correct that code, or the auto_map."
         raise TaperedError(f"Cannot import {path}. {type(error).__name__}: {first_line(error)} {fix}") from error
 
 
 def _built(cls: Any, fields: dict[str, Any], files: Repository) -> PreTrainedConfig:
     try:
-        return cls.from_dict(dict(fields))
+        # The files have been compared or trusted by now.
+        return cls.from_dict({name: value for name, value in fields.items() if name != "own_code_hash"})
     except Exception as error:
         cause = first_line(error.__cause__ or error)
         raise TaperedError(f"The config of {files} is invalid: {cause} Correct {CONFIG}.") from error

@@ -62,7 +62,7 @@ def stock_config_of(fields: dict[str, Any]) -> transformers.PreTrainedConfig:
     if (stock_type := model_type.removeprefix("tapered_").partition("_with_")[0]) not in transformers.CONFIG_MAPPING:
         raise TaperedError(
             f"transformers {transformers.__version__} has no model type {stock_type!r}. Upgrade it, or for an "
-            "architecture of your own, see tapered.register_family."
+            "architecture of your own, name its classes in an auto_map, or call tapered.register_family first."
         )
     try:
         return transformers.CONFIG_MAPPING[stock_type].from_dict(settings)

@@ -1,7 +1,7 @@
 """For a family whose parts were found by running it. The stock model builds itself, and its MLPs are then resized."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .configuration_tapered import Family, Stock, TaperedConfigMixin
+from .configuration_tapered import Family, Stock, TaperedConfigMixin, TaperedError
 from .heads_tapered import kept_states
 from .modeling_tapered import DepthPass, TaperedLayerMixin, TaperedModelMixin
 
@@ -88,6 +88,11 @@ class DetectedModelMixin(TaperedModelMixin):
             layer.__class__ = family.tapered_layer(type(layer))
             for module in family.resize(layer, width) if width != family.width_of(layer) else ():
                 self._init_weights(module)
+
+    def new_pass(self, exit_depth: int | None = None, keep: Container[int] = ()) -> DepthPass:
+        if self.training and (self.dwa is not None or keep) and getattr(self.config, "layerdrop", 0):
+            raise TaperedError("DWA and the telescopic loss need every layer to run. Set the config's layerdrop to 0.")
+        return super().new_pass(exit_depth, keep)
 
 
 class OlderHeadMixin(Stock):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .configuration_tapered import Stock, TaperedConfigMixin
+from .configuration_tapered import Stock, TaperedConfigMixin, TaperedError
 from .detected_tapered import DetectedConfigMixin, DetectedFamily, DetectedModelMixin
 from .heads_tapered import TaperedHeadMixin
 from .modeling_tapered import TaperedPreTrainedMixin
@@ -19,6 +19,7 @@ class RegisteredFamily(DetectedFamily):
     stock_head: Any = None
     layer_mixin: Any = None
     has_cache: bool = True
+    code_hash: str = ""  # of the author's files
     requires: tuple[str, ...] = ()  # the packages that its code imports, besides torch and transformers
     hints: dict[str, Any] = field(default_factory=dict)  # as `register_family` was given them
 
@@ -66,6 +67,20 @@ class RegisteredConfigMixin(DetectedConfigMixin):
         self.intermediate_size = self.intermediate_size or getattr(stock, "intermediate_size", 4 * self.hidden_size)
         self._name_own_code()
         self.validate_depth()
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return super().to_diff_dict() | {"own_code_hash": self.family.code_hash}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """transformers prefers a registered class to a checkpoint's code, even when told to trust that."""
+        given = dict(config_dict)
+        if kwargs.pop("own_code_hash", given.pop("own_code_hash", None)) not in (None, cls.family.code_hash):
+            raise TaperedError(
+                f"This checkpoint was saved with other code than the registered {cls.family.model_type}. To run its "
+                "own, load it with trust_remote_code=True before registering. To run yours, pass own_code_hash=None."
+            )
+        return super().from_dict(given, **kwargs)
 
 
 _OURS = {each.name for each in fields(DetectedConfigMixin)}

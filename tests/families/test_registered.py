@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from torch.testing import assert_close
-from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
 from zoo import gated, plain
 
 import tapered
@@ -22,6 +22,7 @@ from tapered.inference.streaming import streamed
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")
 ZOO, TRUST, FEW = Path(plain.__file__).parent, "--trust-remote-code", ["--samples", 8, "--seq-len", 16]
 SIZES = {"vocab_size": tiny.VOCAB, "hidden_size": 32, "num_hidden_layers": 4, "intermediate_size": 64}
+CHECKPOINT = "parts.torch.utils.checkpoint.checkpoint"
 _numbers = itertools.count()
 
 
@@ -29,6 +30,7 @@ def forget():
     """As in a process that has not met any of them."""
     for family in registering.KNOWN:
         DETECTED.pop(family.model_type, None)
+        CONFIG_MAPPING._extra_content.pop(f"tapered_{family.model_type}", None)
     registering.KNOWN.clear()
 
 
@@ -147,6 +149,40 @@ def test_a_checkpoints_code_neither_runs_unasked_nor_is_swapped_for_the_register
     assert tapered.taper(plain.PlainConfig()).family is model.config.family
 
 
+def test_the_auto_classes_do_not_run_an_old_checkpoint_with_edited_code(edited, ids, tmp_path):
+    tapered.register_family(*plain.CLASSES)
+    (old := tapered.convert(plain.PlainForCausalLM(plain.PlainConfig()).eval(), "keep")).save_pretrained(tmp_path / "o")
+    tapered.register_family(*edited(("tanh", "sin")).CLASSES)
+    with pytest.raises(tapered.TaperedError, match="other code than the registered plain"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "o", trust_remote_code=True)
+    assert_close(tapered.convert(tmp_path / "o", "keep")(ids).logits, old(ids).logits)
+    asked = AutoModelForCausalLM.from_pretrained(tmp_path / "o", own_code_hash=None)
+    assert not torch.allclose(asked(ids).logits, old(ids).logits, atol=1e-3)
+
+
+def test_first_weights_that_a_taper_would_not_get_are_warned_of(edited):
+    scaled = "        self.ff[2].weight.data /= 3\n\n    def forward(self, x):\n        x = x + self.scale"
+    with pytest.warns(UserWarning, match=r"ff\.2 .* _init_weights"):
+        tapered.register_family(*edited(("\n    def forward(self, x):\n        x = x + self.scale", scaled)).CLASSES)
+
+
+def test_layerdrop_is_refused_only_where_a_skipped_layer_would_be_missed(ids):
+    tapered.register_family(*plain.CLASSES)
+    for shape in ({"dwa": "1x1"}, {"depth_sampler": "uniform"}):
+        model = AutoModelForCausalLM.from_config(tapered.taper(plain.PlainConfig(layerdrop=0.1), **shape))
+        assert model.eval()(ids, labels=ids).loss > 0
+        with pytest.raises(tapered.TaperedError, match="layerdrop to 0"):
+            model.train()(ids, labels=ids)
+
+
+@pytest.mark.parametrize(("path", "fix"), [("plain.PlainConfig", "from .name"), ("a.b.C", "module.Class")])
+def test_a_recipe_that_cannot_be_imported_says_how_to_write_it(path, fix, tmp_path):
+    (tmp_path / "plain.py").write_text("import neighbour\n")
+    (tmp_path / "neighbour.py").touch()
+    (tmp_path / "recipe.json").write_text(json.dumps({"model_type": "plain", "auto_map": {"AutoConfig": path}}))
+    assert fix in commands.refuse(tmp_path, "plan", tmp_path / "recipe.json", TRUST)
+
+
 def test_two_families_in_one_module_keep_their_own_checkpoints(edited, tmp_path):
     twins = """
 class TwinConfig(PlainConfig):
@@ -218,6 +254,13 @@ def test_a_model_that_is_remote_code_already_is_tapered_from_its_folder(ids, tmp
         ("logits[:, :-1].mT, labels[:, 1:]", "logits.mT, labels", "which shifts them"),
         ("input_ids, **kwargs", "input_ids", r"takes no \*\*kwargs"),
         ("BaseModelOutput(last_hidden_state=self.ln_f(x))", "self.ln_f(x)", "tiny copy of it runs"),
+        ("input_ids, labels=None, **kwargs):", "idx, labels=None, **kwargs):", "takes no input_ids"),
+        ("bias=False)\n        self.post_init()", "bias=False)", r"Call self.post_init\(\) last in its"),
+        (".last_hidden_state)", ".last_hidden_state) * 32 / self.config.dim", "scale_logits"),
+        ("x = self.wte(input_ids)", "x = self.wte(input_ids); x = x + x[:, 127:128].sum(1, True)", "Mask the token"),
+        ("x = block(x)", f"x = {CHECKPOINT}(block, x, use_reentrant=True) if self.training else block(x)", "Gradient"),
+        ("x = block(x)", f"x = {CHECKPOINT}(block, x, use_reentrant=False) if self.training else block(x)", "Gradient"),
+        ("x = block(x)", "x = x if self.training and x.new_empty(()).uniform_() < 0.2 else block(x)", "Skip none"),
         ('base_model_prefix = "trunk"', "", "set base_model_prefix"),
         ("(Base, GenerationMixin)", "(Base)", "Add transformers.GenerationMixin"),
         ("nn.ModuleList(Block(config) for _ in range(config.depth))", "nn.Sequential(Block(config))", "nn.ModuleList"),
@@ -260,6 +303,7 @@ def test_bad_arguments_are_named():
         ((plain.PlainConfig(), *plain.CLASSES[1:]), {}, "config_class is"),
         ((*plain.CLASSES[:2], local), {}, "a module of its own"),
         (plain.CLASSES, {"norm": "ln_f"}, "no hint norm"),
+        (plain.CLASSES, {"mlp": "fff"}, "one of: ln1, ln2, mix, ff"),
         (plain.CLASSES, {"mlp_inputs": "0"}, "The hint mlp_inputs"),
         (plain.CLASSES, {"scale_logits": lambda logits, _: logits}, "top level"),
     ):

@@ -18,6 +18,10 @@ from .layout import first, watch
 from .miniature import VOCABULARY, Unfit
 
 _TOLERANCE = 2e-4  # of the logits' size
+HEAD_ADVICE = (
+    "Put only the final norm between the last layer and the head. If it scales its logits by its config, give the hint "
+    "scale_logits. Move a learned scale into the final norm."
+)
 
 
 @contextlib.contextmanager
@@ -83,7 +87,8 @@ class SelfCheck:
             (
                 self.widening,
                 "widening is lossless",
-                "Between the MLP's linear maps, treat each neuron alone: no norm, no weights and no stored width.",
+                "Between the MLP's linear maps, treat each neuron alone: no norm, no weights and no stored width. "
+                "Split a fused map into halves, not alternate rows.",
             ),
             (
                 self.dwa,
@@ -98,8 +103,7 @@ class SelfCheck:
             (
                 self.exit_logits,
                 "exit_logits agrees with that exit",
-                "Put only the final norm between the last layer and the head. If it scales its logits, give the hint "
-                "scale_logits.",
+                HEAD_ADVICE,
             ),
             (
                 self.cache,

@@ -28,7 +28,7 @@ class Hints(TypedDict, total=False):
         mlp_inputs: The MLP's `nn.Linear`s into its neurons, as a tuple.
         mlp_output: Its `nn.Linear` out of them.
         scale_logits: What the head does after its linear map, as a module's function of `(logits, config)`.
-        tiny: Config fields for the copy that is checked, which runs on up to 10 tokens.
+        tiny: Config fields for the copy that is checked, most of whose checks run on 10 tokens or fewer.
     """
 
     layers: str
@@ -123,6 +123,8 @@ def find_layout(body: PreTrainedModel, hints: Mapping[str, Any] | None = None) -
 
 def _find_mlp(layers: nn.ModuleList, hidden: int, hints: Mapping[str, Any] | None) -> Mlp:
     told, parts = hints or {}, dict(layers[0].named_children())
+    if told.get("mlp") not in (None, *parts):
+        raise Unfit(f"its layers have no {told['mlp']}", f"Give the hint mlp one of: {', '.join(parts)}.")
     held = [n for n in parts if all(any(getattr(layer, n, nn.Identity()).children()) for layer in layers)]
     names = [name for name in held if re.search("mlp|feed_?forward|ffn|moe", name, re.I)]
     names = [n for n in names if hasattr(getattr(layers[-1], n), "experts")] or names

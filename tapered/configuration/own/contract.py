@@ -36,6 +36,8 @@ def check_classes(classes: Classes) -> None:
         name, parameters = model.__name__, inspect.signature(model.forward).parameters.values()
         if model.config_class is not classes.config:
             raise Unfit(f"{name} names another config", f"Set config_class = {classes.config.__name__} on it.")
+        if not any(parameter.name == "input_ids" for parameter in parameters):
+            raise Unfit(f"{name}.forward takes no input_ids", "Give that name to its argument for the tokens.")
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             raise Unfit(
                 f"{name}.forward takes no **kwargs",
@@ -59,6 +61,8 @@ def observe(model: PreTrainedModel, classes: Classes) -> Traits:
             f"{classes.head.__name__} has no base model",
             f"Keep a {classes.body.__name__} in it, and set base_model_prefix to that attribute's name.",
         )
+    for each in (each for each in (body, model) if not hasattr(each, "all_tied_weights_keys")):
+        raise Unfit(f"{type(each).__name__} is never set up", "Call self.post_init() last in its __init__.")
     with checking("it names its embeddings", "Call them embed_tokens, or define get_input_embeddings on both models."):
         assert all(isinstance(each.get_input_embeddings(), nn.Module) for each in (body, model))
     if model.get_output_embeddings() is None:

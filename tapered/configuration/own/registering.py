@@ -26,6 +26,7 @@ from ..detecting.miniature import miniature_fields, random_model
 from ..families import DETECTED, as_family_config, is_own, register_family_classes
 from .bundling import FAMILY_MODULE, Bundle
 from .contract import Classes, check_classes, check_fields, check_kinds, observe
+from .stressing import check_beyond_the_tiny_copy, warn_of_unlike_first_weights
 from .writing import family_source, imported, new_package
 
 KNOWN: list[RegisteredFamily] = []  # in the order in which they passed their checks
@@ -119,7 +120,8 @@ def new_family(classes: Classes, hints: dict[str, Any], config: PreTrainedConfig
             module = imported(bundle, source)
         family = getattr(module, f"Tapered{classes.body.__name__.removesuffix('Model')}Config").family
         family.mlp = layout.mlp
-        _check_alone(_check(family, config, stock))
+        _check_alone(check := _check(family, config, stock))
+    warn_of_unlike_first_weights(stock, check.config)
     KNOWN.append(family)
     transformers.AutoModelForCausalLM.register(classes.config, classes.head, exist_ok=True)
     register_family_classes(family, by_name=False)
@@ -157,6 +159,7 @@ def _check(family: RegisteredFamily, config: PreTrainedConfig, stock: PreTrained
     with checking("its config is made again from to_dict()", "Pass **kwargs on to PreTrainedConfig, and keep them."):
         tapered = as_family_config(stock.config, family)
     (check := SelfCheck(stock, tapered)).run()
+    check_beyond_the_tiny_copy(stock, tapered)
     _passed.add((id(family), _key(config, family.hints)))
     return check
 
@@ -164,6 +167,7 @@ def _check(family: RegisteredFamily, config: PreTrainedConfig, stock: PreTrained
 def _check_alone(check: SelfCheck) -> None:
     """From the saved files alone, as whoever has neither tapered nor the user's modules will load it."""
     advice = "Keep the model's code in Python files that use nothing of tapered and read no other file."
+    advice += " If you have edited them since their import, start Python again."
     with checking("its saved code runs by itself", advice), tempfile.TemporaryDirectory() as folder:
         check.mixed.save_pretrained(folder)
         package = new_package(Path(folder))

@@ -1,6 +1,7 @@
 """Writes a registered family's module, and imports it in a package of its own beside the user's files."""
 
 import atexit
+import hashlib
 import importlib
 import itertools
 import shutil
@@ -46,7 +47,7 @@ class Tapered{prefix}Config(RegisteredConfigMixin, {config}, ConfigDefaults):
         {model_type!r}, {prefix!r}, stock_settings={config}, stock_body={body}, stock_head={head},
         layers={layout.layers!r}, final_norm={layout.final_norm!r}, layer_mixin=_Layer,
         mlp_name={layout.mlp.name!r}, projections={projections!r}, scale_logits={scaling},
-        has_cache={has_cache}, requires={requires!r}, hints={{{hints}}},
+        has_cache={has_cache}, code_hash={code_hash!r}, requires={requires!r}, hints={{{hints}}},
     )
 
 
@@ -91,6 +92,7 @@ def family_source(bundle: Bundle, classes: Classes, layout: Layout, traits: Trai
         projections=(*layout.mlp.inputs, layout.mlp.output),
         scaling=written.get("scale_logits", f"lambda logits, config: {scaling_formula(classes.head)}"),
         has_cache=traits.has_cache,
+        code_hash=hashlib.sha256("".join(sorted(bundle.sources.values())).encode()).hexdigest()[:16],
         requires=tuple(sorted(bundle.requires)),
         hints=", ".join(f"{name!r}: {text}" for name, text in written.items()),
         # A model that wraps its layers in a checkpoint itself would run DWA twice.
