@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -46,6 +46,7 @@ class ConfigDefaults:
 
 
 class RegisteredConfigMixin(DetectedConfigMixin):
+    family: ClassVar[RegisteredFamily]
     has_no_defaults_at_init = True
 
     def __init_subclass__(cls) -> None:

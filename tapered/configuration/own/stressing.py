@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import warnings
+from typing import cast
 
 import torch
 from transformers import PreTrainedModel
 
 from ...aliases import Config
+from ...modeling.registered_tapered import RegisteredFamily
 from ..detecting.checks import HEAD_ADVICE, Unfit, checking, expect_equal, logits
 from ..detecting.decoders import seeded
 from ..detecting.miniature import VOCABULARY, random_model
@@ -67,7 +69,7 @@ def _expect_one_call_of_each_layer(model: PreTrainedModel, name: str) -> None:
 
 def warn_of_unlike_first_weights(stock: PreTrainedModel, config: Config) -> None:
     """Only training from scratch is affected, so this is no refusal."""
-    family, wider = config.family, copy.deepcopy(config)
+    family, wider = cast(RegisteredFamily, config.family), copy.deepcopy(config)
     wider.intermediate_size = [width + 8 for width in config.widths]
     with seeded():
         models = type(stock)(copy.deepcopy(stock.config)), family.own_class("ForCausalLM")(wider)
