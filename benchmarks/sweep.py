@@ -145,7 +145,7 @@ def main() -> None:
         # This arm and seed are where too short a warm-up shows.
         hardest = [(f"warm-up-{w}", "small", 1, ARMS["telescopic"] | rate | {"warmup_steps": w}) for w in WARM_UPS]
         tuned = rate | best("warmup_steps", hardest, args, pool)
-        jobs = [(f"{m}-{arm}", f"small-{m}", 0, ARMS[arm] | rate) for m in MIXERS for arm in ("uniform", "cosine")]
+        jobs = [(f"{m}-{arm}", f"small-{m}", 0, ARMS[arm] | tuned) for m in MIXERS for arm in ("uniform", "cosine")]
         jobs += [(arm, "small", seed, options | tuned) for seed in SEEDS for arm, options in ARMS.items()]
         run_missing(jobs, "held_out", args, pool)
 
