@@ -61,8 +61,9 @@ def observe(model: PreTrainedModel, classes: Classes) -> Traits:
             f"{classes.head.__name__} has no base model",
             f"Keep a {classes.body.__name__} in it, and set base_model_prefix to that attribute's name.",
         )
-    for each in (each for each in (body, model) if not hasattr(each, "all_tied_weights_keys")):
-        raise Unfit(f"{type(each).__name__} is never set up", "Call self.post_init() last in its __init__.")
+    for each in (body, model):
+        if not hasattr(each, "all_tied_weights_keys"):  # which post_init sets
+            raise Unfit(f"{type(each).__name__} is never set up", "Call self.post_init() last in its __init__.")
     with checking("it names its embeddings", "Call them embed_tokens, or define get_input_embeddings on both models."):
         assert all(isinstance(each.get_input_embeddings(), nn.Module) for each in (body, model))
     if model.get_output_embeddings() is None:
