@@ -11,8 +11,8 @@ from transformers import MixtralConfig
 
 import tapered
 from tapered.checkpoint.loading import load_model, load_tokenizer, own_weights
-from tapered.configuration.neurons import Experts
 from tapered.data import tokenize
+from tapered.surgery.neurons import Experts
 
 from .measuring import hardware, table
 

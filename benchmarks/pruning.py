@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-
 from tapered.conversion.cutting.neurons import Neurons
 
 

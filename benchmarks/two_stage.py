@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 import torch
-
 from tapered.conversion.cutting.neurons import Neurons
+
 from tapered.data import Examples
 
 _ALPHA = 1.5  # the paper's balance between the two stages

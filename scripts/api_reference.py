@@ -9,11 +9,11 @@ from typing import Any
 
 import tapered
 from tapered import analysis, training
-from tapered.configuration.detecting.layout import Hints
 from tapered.configuration.shape import Shape
 from tapered.conversion import Options
 from tapered.conversion.report import Report
 from tapered.conversion.sizing.planning import Plan
+from tapered.families.detecting.layout import Hints
 from tapered.inference.evaluation import Evaluation
 from tapered.inference.generation import Generation
 from tapered.modeling.heads_tapered import TaperedCausalLMMixin

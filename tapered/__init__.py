@@ -12,13 +12,13 @@ from .importing import after_import, keep_released_paths, lazy_names
 if TYPE_CHECKING:
     from .analysis import analyze
     from .checkpoint.publish import push
-    from .configuration.detecting.survey import supported_families
-    from .configuration.own.registering import register_family
     from .configuration.tapering import taper
     from .conversion import convert, convert_checkpoint, plan
     from .data import Data
     from .errors import TaperedError
     from .export.command import export
+    from .families.detecting.survey import supported_families
+    from .families.registered.registering import register_family
     from .inference import evaluate, generate
     from .modeling import *  # noqa: F403
     from .training import train
@@ -30,11 +30,11 @@ __getattr__ = lazy_names(
     __name__,
     {r"Tapered\w+": ".modeling", "Data": ".data", "analyze": ".analysis", "evaluate|generate": ".inference"}
     | {"convert|convert_checkpoint|plan": ".conversion", "export": ".export.command", "train": ".training"}
-    | {"supported_families": ".configuration.detecting.survey", "register_family": ".configuration.own.registering"}
-    | {"push": ".checkpoint.publish", "taper": ".configuration.tapering", "register": ".configuration.registration"},
+    | {"supported_families": ".families.detecting.survey", "register_family": ".families.registered.registering"}
+    | {"push": ".checkpoint.publish", "taper": ".configuration.tapering", "register": ".families.registration"},
 )
 del globals()["export"]  # the name is the function's. Python binds the folder to it only on that first import
 
 keep_released_paths()
-after_import("transformers", lambda: import_module("tapered.configuration.families"))  # which registers them
-after_import("peft", lambda: import_module("tapered.configuration.registration").register_peft())
+after_import("transformers", lambda: import_module("tapered.families.lookup"))  # which registers them
+after_import("peft", lambda: import_module("tapered.families.registration").register_peft())

@@ -15,12 +15,17 @@ _MOVED = {
     "telescopic": "modeling.configuration_tapered modeling.telescopic_tapered",
     "rwkv": "checkpoint.loading modeling.rwkv_tapered",
     "layers": "modeling.modeling_tapered",
-    "(families|registration|schedules|tapering)": r"configuration.\1",
+    "(schedules|tapering)": r"configuration.\1",
+    r"(configuration\.)?registration": "families.registration",
+    r"configuration\.families": "families.lookup",
+    r"configuration\.detecting(.*)": r"families.detecting\1",
+    r"configuration\.own(.*)": r"families.registered\1",
+    r"(configuration|conversion|conversion\.cutting)\.neurons": "surgery.neurons",
     r"conversion\.exporting(.*)": r"export\1",
     r"conversion\.publish": "checkpoint.publish",
     r"conversion\.lens_fitting": "conversion.lens.fitting",
     r"conversion\.(measuring|planning)": r"conversion.sizing.\1",
-    r"conversion\.(last_layer|neurons|resizing|shrinking|surgeon)": r"conversion.cutting.\1",
+    r"conversion\.(last_layer|resizing|shrinking|surgeon)": r"conversion.cutting.\1",
 }
 
 

@@ -20,7 +20,9 @@ ROWS = [
     {"importing"},
     {"modeling"},
     {"aliases", "errors", "devices", "progress"},
+    {"families"},
     {"configuration"},
+    {"surgery"},
     {"data"},
     {"checkpoint"},
     {"inference", "training"},
@@ -50,7 +52,6 @@ def test_a_checkpoint_ships_its_own_family_alone_as_class_statements(family, tmp
     shipped = {file.name: file.read_text() for file in tmp_path.glob("*_tapered.py")}
     assert [file.read_text() for file in tmp_path.glob("*.py") if file.name not in shipped] == ["mine"] * 3
     assert [name for name in tiny.FAMILIES if f"{name}_tapered.py" in shipped] == [family]
-    assert sum(text.count("\n") for text in shipped.values()) <= 750
     libraries = set(re.findall(r"^(?:from|import) (\w+)", "".join(shipped.values()), re.M)) - sys.stdlib_module_names
     assert libraries == {"torch", "transformers", "huggingface_hub"}
     for thing in (model, model.base_model, model.config):

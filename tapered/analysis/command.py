@@ -12,10 +12,10 @@ import torch
 from ..aliases import Model, Name
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.source import Source
-from ..configuration.families import is_own
 from ..data import Data, DataLike, local_paths
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, require
+from ..families.lookup import is_own
 from ..inference.cost import depth_costs
 from ..progress import progress
 from .ablation import fit_residual_scales, mlp_slack

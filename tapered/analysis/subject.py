@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..checkpoint.loading import rebuild
-from ..configuration.detecting.layout import first
-from ..configuration.families import FAMILIES, family_for, is_multimodal
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
+from ..families.detecting.layout import first
+from ..families.lookup import FAMILIES, family_for, is_multimodal
 
 
 class Subject:

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from ..configuration.families import is_multimodal, is_own, text_part
+from ..families.lookup import is_multimodal, is_own, text_part
 from .contents import CARD, HISTORY
 from .history import Step, public_name, public_value
 from .origin import Origin

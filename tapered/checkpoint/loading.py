@@ -17,11 +17,11 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Config, Model, Name, Tokenizer
-from ..configuration.detecting.multimodal import head_class, with_text
-from ..configuration.families import family_of, is_multimodal, model_class, text_part
-from ..configuration.own.registering import own_family
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
+from ..families.detecting.multimodal import head_class, with_text
+from ..families.lookup import family_of, is_multimodal, model_class, text_part
+from ..families.registered.registering import own_family
 from ..modeling.configuration_tapered import check_format_version
 from ..progress import quiet
 from .contents import (

@@ -8,11 +8,11 @@ import transformers
 from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ..configuration.families import DETECTED, config_class, is_own
-from ..configuration.own.bundling import FAMILY_MODULE
-from ..configuration.own.contract import Classes, check_kinds
-from ..configuration.own.registering import KNOWN, check_model_type, new_family, own_family
 from ..errors import TaperedError, first_line
+from ..families.lookup import DETECTED, config_class, is_own
+from ..families.registered.bundling import FAMILY_MODULE
+from ..families.registered.contract import Classes, check_kinds
+from ..families.registered.registering import KNOWN, check_model_type, new_family, own_family
 from ..modeling.configuration_tapered import check_format_version
 from .contents import CONFIG, OWN_CODE, matching
 from .repository import Repository

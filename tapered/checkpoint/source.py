@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..configuration.counting import empty_model, expert_layers
-from ..configuration.families import is_multimodal, text_part
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, first_line
+from ..families.lookup import is_multimodal, text_part
 from .contents import CONFIG, HISTORY
 from .history import Step, read_history
 from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, passed_over, read_config, within

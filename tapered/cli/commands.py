@@ -8,11 +8,11 @@ from typing import Any
 
 from ..analysis import analyze
 from ..checkpoint.publish import push
-from ..configuration.detecting.survey import supported_families
 from ..conversion import convert_checkpoint, plan
 from ..data import Data
 from ..errors import TaperedError
 from ..export.command import export
+from ..families.detecting.survey import supported_families
 from ..inference import evaluate, generate
 from ..training import train
 

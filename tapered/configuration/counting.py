@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ..aliases import Config, Model
-from .families import model_class
-from .neurons import has_experts
+from ..families.lookup import model_class
+from ..families.parts import has_experts
 
 
 def empty_model(config: Config) -> Model:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from ..aliases import Config
 from ..errors import TaperedError, check_positive
+from ..families.lookup import FAMILIES
 from .counting import Scheduled, empty_model, total_parameters
-from .families import FAMILIES
 
 # llama.cpp quantises rows in blocks: 32 weights for Q8_0 and Q4_0, and 256 for the K-quants.
 _BLOCK, _LARGE_BLOCK = 32, 256

@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig
 
 from ..aliases import Config
 from ..errors import TaperedError, check_count
+from ..families.detecting.multimodal import other_parameters, with_text
+from ..families.lookup import as_family_config, family_for, is_multimodal, text_part
 from .counting import Scheduled
-from .detecting.multimodal import other_parameters, with_text
-from .families import as_family_config, family_for, is_multimodal, text_part
 from .schedules import WIDTH_MULTIPLE, check_schedule, schedule_widths
 from .shape import Shape, ShapeOptions
 from .sizes import Sizes, evenly_spaced_layers, with_layers

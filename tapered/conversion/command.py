@@ -16,10 +16,10 @@ from ..checkpoint.output import check_output, existing_parent, staged, work_fold
 from ..checkpoint.publish import check_login, open_repository, push
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
-from ..configuration.families import is_multimodal
 from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
+from ..families.lookup import is_multimodal
 from .healing.running import is_first_process, is_launched, together
 from .options import ConvertOptions, Options
 from .pipeline import Conversion

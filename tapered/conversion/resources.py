@@ -8,8 +8,8 @@ import torch
 from ..aliases import Config
 from ..checkpoint.output import existing_parent, work_folder
 from ..configuration.counting import count_parameters, empty_model
-from ..configuration.neurons import neurons_of
 from ..devices import CPU, require_memory, require_room
+from ..surgery.neurons import neurons_of
 from .healing.running import process_count
 from .options import Options
 from .sizing.planning import Plan

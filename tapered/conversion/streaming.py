@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..aliases import Model
-from ..configuration.detecting.layout import first
 from ..devices import Compute
 from ..errors import TaperedError
+from ..families.detecting.layout import first
 from ..inference.streaming import resident, streamed
 from ..modeling.modeling_tapered import DepthPass
 from ..progress import progress

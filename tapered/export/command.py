@@ -11,8 +11,8 @@ from ..checkpoint.loading import chosen_depth
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
-from ..configuration.families import is_own
 from ..errors import TaperedError
+from ..families.lookup import is_own
 from .cutting import cut, cut_config
 from .decilm import as_decilm, check_decilm
 from .gguf_architectures import architecture_for

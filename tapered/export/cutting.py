@@ -2,9 +2,9 @@
 
 from ..aliases import Config, Model
 from ..checkpoint.loading import load_weights
-from ..configuration.families import model_class
 from ..configuration.sizes import with_layers
 from ..errors import TaperedError
+from ..families.lookup import model_class
 
 
 def cut_config(source: Config, depth: int) -> Config:

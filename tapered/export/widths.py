@@ -8,9 +8,9 @@ from transformers import PreTrainedConfig
 
 from ..aliases import Config
 from ..configuration.counting import empty_model, expert_layers
-from ..configuration.detecting.miniature import WIDTH_FIELDS
-from ..configuration.families import as_family_config
 from ..errors import TaperedError
+from ..families.detecting.miniature import WIDTH_FIELDS
+from ..families.lookup import as_family_config
 
 # Without images, these decoders are models that transformers also has alone.
 _ALONE = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..aliases import Model
 from ..configuration.counting import count_parameters, empty_model
-from ..configuration.neurons import Experts, has_experts
+from ..surgery.neurons import Experts, has_experts
 
 __all__ = ["Cost", "count_parameters", "depth_costs", "empty_model"]
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k", "top_k_experts")

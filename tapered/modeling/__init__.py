@@ -7,5 +7,5 @@ from ..importing import lazy_names
 __getattr__ = lazy_names(
     __name__,
     {"TaperedError": ".configuration_tapered", "Tapered(PreTrained|Model|Layer)Mixin": ".modeling_tapered"}
-    | {r"Tapered\w+Mixin": ".heads_tapered", r"Tapered\w+|model_class": "..configuration.families"},
+    | {r"Tapered\w+Mixin": ".heads_tapered", r"Tapered\w+|model_class": "..families.lookup"},
 )

@@ -6,12 +6,12 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import ModelCard
+from tapered.conversion.cutting.neurons import Neurons
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tapered
 from tapered.conversion.cutting import surgeon
-from tapered.conversion.cutting.neurons import Neurons
 from tapered.conversion.healing import distilling as healing
 from tapered.conversion.sizing.measuring import allocate
 

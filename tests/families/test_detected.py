@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import tapered
-from tapered.configuration.detecting import decoders, writing
-from tapered.configuration.families import DETECTED
 from tapered.conversion.head import Head
 from tapered.devices import Compute
+from tapered.families.detecting import decoders, writing
+from tapered.families.lookup import DETECTED
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")
 FEW = ["--samples", 8, "--seq-len", 32]

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from ...aliases import Model
-from ...configuration.neurons import Experts, Neurons, has_experts, neurons_of
 from ...data.examples import IGNORED, Batch, Examples
 from ...devices import Compute
 from ...progress import progress
+from ...surgery.neurons import Experts, Neurons, has_experts, neurons_of
 from ..head import matrix_power
 from ..healing.matching import STATE_WEIGHT, informed_positions, matched_depths, states_at
 from ..streaming import BATCH_TOKENS

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ...aliases import Config
-from ...configuration.neurons import Neurons
+from ...surgery.neurons import Neurons
 from ..head import Head
 from ..streaming import LayerStream
 from ..tuning import token_batches, tune

@@ -8,10 +8,10 @@ import torch
 
 from ...aliases import Config, Model
 from ...checkpoint.loading import rebuild
-from ...configuration.neurons import has_experts, neurons_of
 from ...devices import CPU, Compute
 from ...errors import TaperedError
 from ...progress import progress
+from ...surgery.neurons import has_experts, neurons_of
 from ..calibration import Text
 from ..head import Head
 from ..streaming import LayerStream, WeightStore, working_copy

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ...configuration.neurons import Experts, Mlp, Neurons, has_experts, neurons_of
 from ...devices import Compute
+from ...surgery.neurons import Experts, Mlp, Neurons, has_experts, neurons_of
 from ..head import Head, matrix_power, norm_gain
 from ..streaming import LayerStream
 from ..tuning import token_batches, tune

@@ -17,8 +17,8 @@ from transformers import TrainingArguments
 from ...aliases import Model
 from ...checkpoint.output import remove
 from ...checkpoint.saving import save_weights
-from ...configuration.neurons import neurons_of
 from ...devices import Compute, pick_device
+from ...surgery.neurons import neurons_of
 from ...training.arguments import check_trainer_device, training_arguments
 from ...training.resuming import last_whole_checkpoint
 from ...training.trainers import TaperedTrainer

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..neurons import Mlp
+from ..parts import Mlp
 from .miniature import VOCABULARY, Unfit
 
 Calls = dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any], Any]]

@@ -23,7 +23,7 @@ from ..detecting.checks import SelfCheck, Unfit, checking, expect_equal, logits
 from ..detecting.decoders import seeded
 from ..detecting.layout import Hints, find_layout, head_scalings
 from ..detecting.miniature import miniature_fields, random_model
-from ..families import DETECTED, as_family_config, is_own, register_family_classes
+from ..lookup import DETECTED, as_family_config, is_own, register_family_classes
 from .bundling import FAMILY_MODULE, Bundle
 from .contract import Classes, check_classes, check_fields, check_kinds, observe
 from .stressing import check_beyond_the_tiny_copy, warn_of_unlike_first_weights
@@ -49,7 +49,7 @@ def register_family(
         config_class: A config with `model_type`, `vocab_size`, `hidden_size` and `num_hidden_layers`.
         model_class: The base model: embeddings, one list of layers that each have an MLP, and a final norm.
         causal_lm_class: That with a language-model head.
-        hints: Only where detection fails: the fields of `tapered.configuration.detecting.layout.Hints`.
+        hints: Only where detection fails: the fields of `tapered.families.detecting.layout.Hints`.
 
     Raises:
         TaperedError: A check failed. The message says what the model must do differently.

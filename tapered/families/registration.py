@@ -1,6 +1,6 @@
 """Tells PEFT about the tapered classes."""
 
-from .families import DETECTED, FAMILIES, register
+from .lookup import DETECTED, FAMILIES, register
 
 __all__ = ["register", "register_peft"]
 

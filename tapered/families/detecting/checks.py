@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...aliases import Config, Model
 from ...errors import TaperedError, first_line
-from ..neurons import Experts, has_experts, neurons_of
+from ...surgery.neurons import Experts, has_experts, neurons_of
 from .layout import first, watch
 from .miniature import VOCABULARY, Unfit
 

@@ -8,11 +8,11 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
+from ...configuration.counting import expert_layers
+from ...configuration.tapering import as_tapered_config
 from ...errors import TaperedError
 from ...progress import progress
-from ..counting import expert_layers
-from ..families import is_multimodal
-from ..tapering import as_tapered_config
+from ..lookup import is_multimodal
 from .decoders import trial
 
 

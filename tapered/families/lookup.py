@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ..modeling.configuration_tapered import AUTO_CLASSES, Family, TaperedConfigMixin, TaperedError
-from .neurons import Mlp
+from .parts import Mlp
 
 _UNLIKE_LLAMA = {
     **dict.fromkeys(("gemma2", "gemma3_text", "olmo2", "olmo3"), Mlp(output_norm="post_feedforward_layernorm")),
@@ -99,7 +99,7 @@ def family_of(config: dict[str, Any]) -> Family:
 
 def family_for(config: transformers.PreTrainedConfig) -> Family:
     """A config's class tells apart users' families that have one name."""
-    from .own.registering import own_family  # it builds on this module
+    from .registered.registering import own_family  # it builds on this module
 
     return own_family(config) or family_of(config.to_dict())
 
@@ -157,7 +157,7 @@ def register_family_classes(family: Family, by_name: bool = True) -> None:
         if model := family.own_class(suffix):
             getattr(transformers, auto_class).register(config, model, exist_ok=True)
     if family.model_type in DETECTED and "peft" in sys.modules:
-        importlib.import_module("..configuration.registration", __package__).register_peft()
+        importlib.import_module("..families.registration", __package__).register_peft()
 
 
 def __getattr__(name: str) -> type:

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from ...errors import TaperedError
 from ...modeling.configuration_tapered import Family
 from ...progress import quiet
-from ..families import DETECTED, as_family_config, register_family_classes, stock_causal_class
+from ..lookup import DETECTED, as_family_config, register_family_classes, stock_causal_class
 from .checks import SelfCheck, checking
 from .layout import find_layout, head_scalings
 from .miniature import miniature_fields, random_model

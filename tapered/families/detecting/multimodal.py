@@ -10,9 +10,9 @@ import transformers
 from transformers import PreTrainedConfig
 
 from ...aliases import Config
+from ...configuration.counting import count_parameters
 from ...errors import TaperedError
-from ..counting import count_parameters
-from ..families import as_family_config, family_of, stock_causal_class, text_part
+from ..lookup import as_family_config, family_of, stock_causal_class, text_part
 from .checks import check_multimodal, checking
 from .decoders import trial
 from .miniature import miniature_fields, random_model

@@ -1,5 +1,0 @@
-"""Where `Neurons` was released."""
-
-from ...configuration.neurons import Neurons
-
-__all__ = ["Neurons"]

@@ -1,0 +1,1 @@
+"""The units that a model can lose, and rebuilding it without them."""
