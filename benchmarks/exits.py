@@ -10,9 +10,9 @@ import torch
 
 from tapered.analysis.plots import new_axes
 from tapered.checkpoint.loading import load_model, load_tokenizer
-from tapered.data.examples import IGNORED, Examples, read_examples
+from tapered.data.examples import IGNORED, Examples, read_task_rows
 from tapered.devices import pick_device
-from tapered.inference.losses import exit_losses, exit_scores
+from tapered.inference.losses import exit_losses, score_labels
 
 from .measuring import hardware, interleave, ratio, table
 from .protocol import WINDOWS, windows
@@ -77,7 +77,7 @@ def speculation_on_answers(model: Any, rows: Examples, drafts: list[int]) -> str
     times = interleave({name: lambda n=name: written.update({n: run(**settings[n])}) for name in settings}, 2)
     batch = {name: part.to(model.device) for name, part in rows.batch(range(len(rows))).items()}
     with torch.no_grad():
-        picks = exit_scores(model, batch["input_ids"], batch["labels"], [*drafts, model.config.num_hidden_layers])
+        picks = score_labels(model, batch["input_ids"], batch["labels"], [*drafts, model.config.num_hidden_layers])
     full = picks[model.config.num_hidden_layers][1]
     lines = [
         [
@@ -105,7 +105,7 @@ def main() -> None:
     model = load_model(args.model, torch.float32).to(device)
     print(f"{hardware(device)}\n")
     if args.answers:
-        rows = read_examples(args.answers, load_tokenizer(args.model), model.config, None)
+        rows = read_task_rows(args.answers, load_tokenizer(args.model), model.config, None)
         print(speculation_on_answers(model, rows.spread(8), args.draft))
         return
     text = windows(args.model, args.wiki, WINDOWS["wiki"]).to(device)

@@ -22,7 +22,7 @@ import torch
 import tapered
 from tapered.checkpoint.loading import load_model, own_weights
 from tapered.checkpoint.source import Source
-from tapered.data import read_examples
+from tapered.data import read_task_rows
 from tapered.data.examples import IGNORED
 from tapered.progress import progress
 
@@ -70,7 +70,7 @@ def exact_match(folder: Path, file: Path, test: Path) -> float:
     record = file.with_suffix(f".{test.stem}.json")
     if not record.exists():
         source = Source(folder)
-        rows = read_examples(test, source.tokenizer, source.config, None)
+        rows = read_task_rows(test, source.tokenizer, source.config, None)
 
         def matches(index: int) -> bool:
             ids, labels = rows[index].values()

@@ -72,7 +72,7 @@ def analyze(
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
-        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
+        trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         data: Running text, or rows with a prompt and an answer. `ood_data` is the same, from another distribution.
         samples: The examples to draw from each with `seed`, of up to `seq_len` tokens.
         tolerance: The loss in nats that the advised exit may add.
@@ -100,11 +100,11 @@ def analyze(
             bar.update()
             return value
 
-        own, *shifted = (
+        measured, *shifted = (
             {"data": str(text)} | _measure_data(model, group, readout, seed, step)
             for text, group in zip(sets, examples, strict=True)
         )
-        results = {"model": str(name), "readout": readout, "tolerance": tolerance} | own
+        results = {"model": str(name), "readout": readout, "tolerance": tolerance} | measured
         results |= _measure_model(model, examples[0], readout, seed, step) | {"ood": shifted[0] if shifted else None}
         results["advice"] = [asdict(advice) for advice in advise(results)]
         result.mkdir()

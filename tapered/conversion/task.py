@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..aliases import Config, Model, Tokenizer
-from ..data import Examples, read_examples
+from ..data import Examples, read_task_rows
 from ..data.examples import IGNORED
 from ..devices import Compute
 from ..errors import TaperedError
@@ -31,13 +31,13 @@ class Task:
                 f"This model exits at depth {config.exit_depth}, and --answers-only works at full depth. "
                 "Cut it there first with `tapered export`, or remove exit_depth from its config."
             )
-        rows = read_examples(options.data, tokenizer, config, options.seq_len)
+        rows = read_task_rows(options.data, tokenizer, config, options.seq_len)
         keys = rows.prompt_keys()
         if options.eval_data is None:
             held = _held_out(keys)
             self.held_out = rows.select(held)
         else:
-            self.held_out = read_examples(options.eval_data, tokenizer, config, options.seq_len)
+            self.held_out = read_task_rows(options.eval_data, tokenizer, config, options.seq_len)
         self.readings = {"data": rows.reading, "eval_data": self.held_out.reading}
         require_whole_row(self.held_out)
         self.training = rows.select(np.flatnonzero(~np.isin(keys, self.held_out.prompt_keys())))

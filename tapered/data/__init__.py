@@ -1,9 +1,11 @@
 """From whatever `--data` names to windows of tokens, or to rows with their answers marked."""
 
-from .examples import Examples, read_examples
+from .examples import Examples, read_task_rows
 from .reading import Reading
 from .sources import Data, DataLike, local_paths
 from .tokens import Split, Tokens, tokenize, window_length
+
+read_examples = read_task_rows  # its name in version 0.2, which programs may still import
 
 __all__ = [
     "Data",
@@ -14,6 +16,7 @@ __all__ = [
     "Tokens",
     "local_paths",
     "read_examples",
+    "read_task_rows",
     "tokenize",
     "window_length",
 ]

@@ -125,7 +125,7 @@ class SimilarLengths(torch.utils.data.Sampler[int]):
         return iter([*random.permutation(batches).flatten().tolist(), *rest.tolist()])
 
 
-def read_examples(data: DataLike | Examples, tokenizer: Tokenizer, config: Config, seq_len: int | None) -> Examples:
+def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Config, seq_len: int | None) -> Examples:
     """Read all of `data` into a temporary file. Rows of more than `seq_len` tokens are cut short, with a warning."""
     if isinstance(data, Examples):
         return data

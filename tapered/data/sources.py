@@ -51,12 +51,12 @@ class Data:
         """One for each file or data set."""
         return [replace(self, sources=[part]) for source in self.sources for part in _expand(source)]
 
-    def like(self, sources: Sequence[Any], **own: Any) -> "Data":
-        """Other sources, read as `own` says. They share these columns and this configuration only if they have them."""
-        other = replace(self, sources=sources, **own)
-        if other.config and "config" not in own and not other._has_config():
+    def like(self, sources: Sequence[Any], **settings: Any) -> "Data":
+        """Other sources, read as `settings` says. They share these columns and this configuration if they have them."""
+        other = replace(self, sources=sources, **settings)
+        if other.config and "config" not in settings and not other._has_config():
             other = replace(other, config=None)
-        if other.text_columns and "text_columns" not in own and not other._has_columns():
+        if other.text_columns and "text_columns" not in settings and not other._has_columns():
             other = replace(other, text_columns=())
         return other
 

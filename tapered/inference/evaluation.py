@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.loading import chosen_depth
-from ..data import DataLike, Tokens, read_examples, tokenize, window_length
+from ..data import DataLike, Tokens, read_task_rows, tokenize, window_length
 from ..data.examples import IGNORED
 from ..errors import TaperedError, check_count
 from ..progress import progress
@@ -91,10 +91,10 @@ def evaluate(
 
     Args:
         name: A Hub name, a folder, or a model in memory. It may be quantised. A name takes `revision` and `subfolder`.
-        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
+        trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         tokenizer: Needed only for a model that has none at its `name_or_path`.
         answers_only: Keep rows apart, score only their completions or assistant turns, and measure exact match.
-        depth: An exit, or "all" for each of them from one pass. The default is the model's own depth.
+        depth: An exit, or "all" for each of them from one pass. The default is the model's `exit_depth`.
         samples: Read this many evenly spaced windows of `seq_len` tokens, or rows, and not all.
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
@@ -114,7 +114,7 @@ def evaluate(
     answers: dict[str, Any] = {}
     with stack:
         if answers_only:
-            read = read_examples(data, tokenizer, config, seq_len)
+            read = read_task_rows(data, tokenizer, config, seq_len)
             rows = read.spread(samples)
             scores = score_answers(model := load(), rows, tokenizer, chosen, depths, model.device)
             if unknown := rows.unknown_ends(model.generation_config):

@@ -11,7 +11,7 @@ from ..aliases import Model, Tokenizer
 from ..data.examples import IGNORED, Batch, Examples, stop_tokens
 from ..errors import TaperedError
 from ..progress import progress
-from .losses import exit_scores
+from .losses import score_labels
 
 _BATCH_TOKENS = 1024
 
@@ -43,7 +43,7 @@ def score_answers(
     judge, totals, tokens, matches = _Judge(model, tokenizer, depth, device), dict.fromkeys(depths, 0.0), 0, {}
     for group in progress("Scoring answers", rows.batches(_BATCH_TOKENS), unit="batch"):
         batch = rows.batch(group)
-        scores = exit_scores(model, batch["input_ids"].to(device), batch["labels"].to(device), depths)
+        scores = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), depths)
         totals = {k: total + scores[k][0] for k, total in totals.items()}
         counts = (batch["labels"][:, 1:] != IGNORED).sum(1).tolist()
         tokens += sum(counts)
@@ -95,7 +95,7 @@ class _Judge:
                 return False
             ids = torch.tensor([prompt + draft], device=self.device)
             labels = torch.tensor([[IGNORED] * len(prompt) + draft], device=self.device)
-            predicted = exit_scores(self.model, ids, labels, [self.depth])[self.depth][1].tolist()
+            predicted = score_labels(self.model, ids, labels, [self.depth])[self.depth][1].tolist()
         return False
 
     def _text(self, ids: list[int]) -> str:

@@ -62,7 +62,7 @@ def generate(
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
-        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
+        trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         depth: The layers to run. With `draft_depth`, that exit drafts and full depth verifies.
         max_new_tokens: The most to write, at `temperature` (0 is greedy) and from `seed`.
         device: The default is a GPU if there is one, where `dtype` is by default the checkpoint's.

@@ -19,13 +19,13 @@ def exit_losses(
     totals, count = dict.fromkeys(depths, 0.0), 0
     for batch in batches:
         batch = batch.to(device or model.device)
-        for depth, (loss, _) in exit_scores(model, batch, batch, depths).items():
+        for depth, (loss, _) in score_labels(model, batch, batch, depths).items():
             totals[depth] += loss
         count += batch[:, 1:].numel()
     return {depth: total / count for depth, total in totals.items()}
 
 
-def exit_scores(
+def score_labels(
     model: Model, ids: torch.Tensor, labels: torch.Tensor, depths: Sequence[int]
 ) -> dict[int, tuple[float, torch.Tensor]]:
     """For each exit, the summed loss of the labels that are not ignored, and the likeliest token in place of each."""

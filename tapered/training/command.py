@@ -42,7 +42,7 @@ def train(
 
     Args:
         name: A Hub name, a folder, or with `from_scratch` a recipe file. A name takes `revision` and `subfolder`.
-        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
+        trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         out: The folder for the result and Trainer's checkpoints, which `overwrite` allows to hold files.
         data: The text to train on.
         resume: Go on from the last checkpoint in `out`.

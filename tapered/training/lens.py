@@ -8,9 +8,11 @@ from ..modeling.telescopic_tapered import can_draw
 
 def stale_exits(config: Config) -> list[int]:
     """The exits with a lens that no loss will reach, so that the lens would belong to layers that are gone."""
-    own = config.exit_depth or config.num_hidden_layers
+    default = config.exit_depth or config.num_hidden_layers
     exits = range(1, config.num_hidden_layers) if config.exit_lens else ()
-    return [depth for depth in exits if depth > own or (depth < own and not can_draw(config.depth_sampler, depth))]
+    return [
+        depth for depth in exits if depth > default or (depth < default and not can_draw(config.depth_sampler, depth))
+    ]
 
 
 def drop_stale(model: Model, exits: list[int]) -> None:

@@ -81,8 +81,10 @@ class RunFolder:
 
     def keep_last(self, count: int, best: str | None = None) -> None:
         """Remove older checkpoints. Trainer would take a user's `checkpoint-best` for one too."""
-        own = (folder for folder in self.path.glob("checkpoint-*/") if re.fullmatch(r"checkpoint-\d+", folder.name))
-        for folder in sorted(own, key=lambda folder: -int(folder.name.partition("-")[2]))[count:]:
+        numbered = (
+            folder for folder in self.path.glob("checkpoint-*/") if re.fullmatch(r"checkpoint-\d+", folder.name)
+        )
+        for folder in sorted(numbered, key=lambda folder: -int(folder.name.partition("-")[2]))[count:]:
             if str(folder) != best:
                 remove(folder)
 

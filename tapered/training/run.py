@@ -28,10 +28,10 @@ from ..checkpoint.output import remove
 from ..checkpoint.repository import read_json
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
-from ..data import DataLike, Examples, read_examples, tokenize, window_length
+from ..data import DataLike, Examples, read_task_rows, tokenize, window_length
 from ..data.examples import IGNORED, pad
 from ..errors import TaperedError
-from ..inference.losses import exit_scores
+from ..inference.losses import score_labels
 from ..inference.streaming import streamed
 from ..progress import progress
 from .lens import describe_stale, drop_stale, stale_exits
@@ -92,7 +92,7 @@ class Run(TrainerCallback):
     def _read(self, role: str, data: DataLike) -> Rows:
         tokenizer, config, seq_len = self.writer.tokenizer, self.config, self.settings.seq_len
         if self.settings.answers_only:
-            self.step.add_data(role, data, (rows := read_examples(data, tokenizer, config, seq_len)).reading)
+            self.step.add_data(role, data, (rows := read_task_rows(data, tokenizer, config, seq_len)).reading)
             return rows
         length, tokens = window_length(seq_len, config), tokenize(data, tokenizer, config.vocab_size)
         self.step.add_data(role, data, tokens.reading)
@@ -221,6 +221,6 @@ class Run(TrainerCallback):
         with streamed(model, device):
             for group in progress("Scoring the result", groups, unit="batch"):
                 ids, labels = (part.to(device) for part in pad([rows[index] for index in group.tolist()]).values())
-                total += exit_scores(model, ids, labels, [depth])[depth][0]
+                total += score_labels(model, ids, labels, [depth])[depth][0]
                 count += int((labels[:, 1:] != IGNORED).sum())
         return total / count

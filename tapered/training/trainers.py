@@ -90,7 +90,7 @@ class TokenizerSaver(TrainerCallback):
 class TelescopicTrainerMixin(_LogsBothTerms):
     """Gives the telescopic loss to a trainer that computes its own, such as TRL's SFTTrainer.
 
-    It calls the trainer's loss twice, at a drawn depth and at the model's own, as the paper does. That costs more
+    It calls the trainer's loss twice, at a drawn depth and at the model's default, as the paper does. That costs more
     than the model's single pass, and works whatever the loss is::
 
         class TelescopicSFTTrainer(TelescopicTrainerMixin, SFTTrainer): ...
@@ -99,14 +99,14 @@ class TelescopicTrainerMixin(_LogsBothTerms):
     model: Model
 
     def compute_loss(self, model: Model, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        own_loss, config = super().compute_loss, self.model.config
+        trainer_loss, config = super().compute_loss, self.model.config
         if not model.training or config.depth_sampler is None:
-            return own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+            return trainer_loss(model, inputs, return_outputs=return_outputs, **kwargs)
         depth = draw_depth(config.depth_sampler, config.exit_depth or config.num_hidden_layers)
         config.depth_sampler_unused = False
         inputs = {**inputs, "loss_watch": False}
-        exit_loss = own_loss(model, inputs | {"exit_depth": depth}, **kwargs)
-        full = own_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+        exit_loss = trainer_loss(model, inputs | {"exit_depth": depth}, **kwargs)
+        full = trainer_loss(model, inputs, return_outputs=return_outputs, **kwargs)
         full_loss = full[0] if return_outputs else full
         self.model.loss_terms = full_loss.detach(), exit_loss.detach(), depth
         return (full_loss + exit_loss, full[1]) if return_outputs else full_loss + exit_loss

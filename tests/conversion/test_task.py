@@ -17,7 +17,7 @@ import tapered
 from tapered.conversion.healing import gradual, matching
 from tapered.conversion.options import Options
 from tapered.conversion.task import Task
-from tapered.data import read_examples
+from tapered.data import read_task_rows
 from tapered.data.examples import pad
 from tapered.devices import Compute
 
@@ -77,7 +77,7 @@ def test_every_family_shrinks_in_steps(family):
 
 def test_the_loss_is_the_formula_written_out_for_each_row(tmp_path):
     teacher, student = tiny.tapered_model(depth_sampler=None), tiny.tapered_model(depth_sampler=None)
-    rows = read_examples(tapered.Data([tiny.requests(5)]), tiny.tokenizer(), teacher.config, None)
+    rows = read_task_rows(tapered.Data([tiny.requests(5)]), tiny.tokenizer(), teacher.config, None)
     nats, answers, errors = 0, 0, []
     for row in (rows[index] for index in range(5)):
         ours, theirs = (

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tapered import Data, TaperedError
-from tapered.data import read_examples
+from tapered.data import read_task_rows
 from tapered.data.examples import IGNORED, SimilarLengths
 
 CHATML = (
@@ -33,7 +33,7 @@ def tokenizer():
 
 
 def read(data, tokenizer, seq_len=None):
-    return read_examples(data if isinstance(data, Data) else Data([data]), tokenizer, tiny.stock_config(), seq_len)
+    return read_task_rows(data if isinstance(data, Data) else Data([data]), tokenizer, tiny.stock_config(), seq_len)
 
 
 def shown(rows, tokenizer):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tapered import Data, TaperedError
-from tapered.data import read_examples, tokenize
+from tapered.data import read_task_rows, tokenize
 
 TOKENIZER, CONFIG = tiny.tokenizer(), tiny.stock_config()
 TOOL_TEMPLATE = (
@@ -98,7 +98,7 @@ def test_rows_of_any_shape_are_read_right_or_refused(tmp_path_factory, shape, te
 @pytest.mark.parametrize("shape", [name for name, (_, mean) in SHAPES.items() if mean is chat])
 def test_each_kind_of_chat_has_the_same_answers(shape):
     rows = [{"id": "chat-0001"} | SHAPES[shape][0]("The cat", "milk")]
-    row = read_examples(Data([rows]), TOKENIZER, CONFIG, None)[0]
+    row = read_task_rows(Data([rows]), TOKENIZER, CONFIG, None)[0]
     assert TOKENIZER.decode(row["labels"][row["labels"] >= 0]) == " milk\n</s>"
     assert TOKENIZER.decode(row["input_ids"][row["labels"] < 0]) == "<user> The cat\n<assistant>"
 
@@ -107,7 +107,7 @@ def test_alpaca_needs_no_template():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = None
     rows = [{"instruction": "Feed", "input": "the cat", "output": "milk", "text": "Feed the cat milk"}]
-    row = read_examples(Data([rows]), tokenizer, CONFIG, None)[0]
+    row = read_task_rows(Data([rows]), tokenizer, CONFIG, None)[0]
     assert tokenizer.decode(row["input_ids"][row["labels"] < 0]) == "Feed\nthe cat\n"
     assert read(rows, tokenizer) == ["Feed the cat milk"]
 
@@ -136,7 +136,7 @@ def test_tool_calls_reach_a_template_that_has_them(row):
     assert read([row], tokenizer) == [
         'feed|<user>Go</s><assistant>feed{"who": "cat"}</s><tool>fed</s><assistant>Done</s>'
     ]
-    labels = read_examples(Data([[row]]), tokenizer, CONFIG, None)[0]["labels"]
+    labels = read_task_rows(Data([[row]]), tokenizer, CONFIG, None)[0]["labels"]
     assert tokenizer.decode(labels[labels >= 0]) == 'feed{"who": "cat"}</s>Done</s>'
     with pytest.raises(TaperedError, match="Row 1 would lose its tool calls"):
         read([row])
