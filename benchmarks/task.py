@@ -22,7 +22,7 @@ from tapered.conversion.healing import gradual
 from tapered.conversion.options import Options
 from tapered.conversion.task import Task
 from tapered.devices import Compute
-from tapered.export.cutting import cut
+from tapered.export.one_exit import exit_model
 from tapered.inference.cost import depth_costs
 
 from . import served, two_stage
@@ -80,7 +80,7 @@ class Arms:
     def drop_last_layers(self, out: Path) -> None:
         model = load_model(self.tuned)
         depth = sum(cost.parameters <= CONTROL_SIZE * model.num_parameters() for cost in depth_costs(model))
-        self.train_pruned(cut(model, depth)[0], out)
+        self.train_pruned(exit_model(model, depth)[0], out)
 
     def two_stage(self, out: Path) -> int:
         model = own_weights(load_model(self.tuned, torch.float32)).to(self.task.compute.device)

@@ -21,6 +21,8 @@ _MOVED = {
     r"configuration\.detecting(.*)": r"families.detecting\1",
     r"configuration\.own(.*)": r"families.registered\1",
     r"(configuration|conversion|conversion\.cutting)\.neurons": "surgery.neurons",
+    r"(conversion\.exporting|export)\.cutting": "export.one_exit",
+    r"checkpoint\.own_code": "checkpoint.remote_code",
     r"conversion\.exporting(.*)": r"export\1",
     r"conversion\.publish": "checkpoint.publish",
     r"conversion\.lens_fitting": "conversion.lens.fitting",

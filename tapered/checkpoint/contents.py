@@ -30,7 +30,7 @@ TOKENIZER += r"|((video_)?pre)?processor_config\.json"
 _LEGAL_WORDS = r"([\w -]+[-_ ])?licen[cs]e([-_ ](?!keys?\b)([a-z]+|v?\d+(\.\d+)*))*|(third[-_]party[-_])?notices?"
 LEGAL = rf"(?i)({_LEGAL_WORDS}|copying(\.lesser)?|use_policy)(\.(md|txt|rst|pdf|html|model|code|mit|apache))?"
 
-OWN_CODE = r"own_\w+_tapered\.py"  # a registered family's module, and its author's
+REGISTERED_CODE = r"own_\w+_tapered\.py"  # a registered family's module, and its author's
 
 _ADAPTER = r"(adapter/)?adapter_(config\.json|model\.(safetensors|bin))"
 # Version 0.1 shipped these nine. Any fewer of such names are the user's own.
@@ -51,7 +51,10 @@ def file_names(folder: Path) -> list[str]:
 
 def loaded_files(names: Collection[str]) -> set[str]:
     """The files that decide what loads."""
-    found = {*matching("|".join((WEIGHTS, TOKENIZER, OWN_CODE, _ADAPTER)), names), *{CONFIG, GENERATION} & set(names)}
+    found = {
+        *matching("|".join((WEIGHTS, TOKENIZER, REGISTERED_CODE, _ADAPTER)), names),
+        *{CONFIG, GENERATION} & set(names),
+    }
     return found | set(filter(_is_code, names)) | (_FIRST_CODE if _FIRST_CODE.issubset(names) else set())
 
 
@@ -69,7 +72,7 @@ def checkpoint_files(names: Collection[str]) -> set[str]:
     return loaded_files(names) | {*matching(LEGAL, names), *{CARD, HISTORY} & set(names)}
 
 
-def own_papers(history: Path | None) -> set[str]:
+def recorded_papers(history: Path | None) -> set[str]:
     """The card and licence files that came with a checkpoint, by its history. Any others are the user's."""
     if history is None or not history.is_file():
         return set()

@@ -1,4 +1,4 @@
-"""Reads stock and tapered checkpoints with this package's classes. A checkpoint's own code runs only if asked."""
+"""Reads stock and tapered checkpoints with this package's classes. Remote code runs only if asked."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ from .contents import (
     matching,
 )
 from .multimodal import text_weights, whole_weights
-from .own_code import needs_own_code, own_config
+from .remote_code import needs_remote_code, remote_config
 from .repository import Repository, read_json
 from .stacking import stacked_weights
 
@@ -56,7 +56,9 @@ def read_config(
             files.fetch_weights()  # which names the adapter
         raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
     fields = read_json(path)
-    config = own_config(files, fields, trust_remote_code) if needs_own_code(fields) else _known_config(files, fields)
+    config = (
+        remote_config(files, fields, trust_remote_code) if needs_remote_code(fields) else _known_config(files, fields)
+    )
     check_config(config, may_be_quantised)
     if is_multimodal(config) and "tie_word_embeddings" not in fields:  # then, as in Mistral 3, the default can be wrong
         has_head = any(name.endswith("lm_head.weight") for name in files.tensor_names())
@@ -95,8 +97,8 @@ def check_config(config: PreTrainedConfig, may_be_quantised: bool = False) -> No
 
 
 def check_supported(fields: dict[str, Any], is_registered: bool = False) -> None:
-    if needs_own_code(fields) and not is_registered:
-        raise TaperedError("This model has its own code (auto_map). Give its classes to tapered.register_family first.")
+    if needs_remote_code(fields) and not is_registered:
+        raise TaperedError("This model has remote code (auto_map). Give its classes to tapered.register_family first.")
     if fields.get("quantization_config"):
         raise TaperedError("This checkpoint is quantised. Use the original weights, and quantise the result.")
     if not is_registered:
@@ -292,8 +294,11 @@ def fingerprint(model: Model) -> str:
     return hashlib.sha256(b"".join(starts)).hexdigest()
 
 
-def own_weights(model: Model) -> Model:
-    """Give `model` its own copy of weights that it shares with a file or another model."""
+def unshare_weights(model: Model) -> Model:
+    """Give `model` a private copy of the weights that it shares with a file or another model."""
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     return model
+
+
+own_weights = unshare_weights  # its name in release 0.1, which programs may still import

@@ -15,7 +15,7 @@ from huggingface_hub.utils import validate_repo_id
 from ..aliases import Name
 from ..errors import TaperedError, first_line
 from .card import with_name
-from .contents import ADAPTER_CONFIG, CARD, CONFIG, HISTORY, checkpoint_files, file_names, loaded_files, own_papers
+from .contents import ADAPTER_CONFIG, CARD, CONFIG, HISTORY, checkpoint_files, file_names, loaded_files, recorded_papers
 from .history import public_name, read_history, weights_digest
 from .loading import load_model, read_config
 from .repository import read_json
@@ -73,7 +73,7 @@ def push(folder: Name, repo: str, private: bool = False, trust_remote_code: bool
         folder: The checkpoint, which is not changed.
         repo: The repository's name, such as "user/model".
         private: Make a new repository private, and refuse a public one.
-        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
+        trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
     """
     folder = Path(folder)
     if not folder.is_dir():
@@ -132,4 +132,4 @@ def _earlier_checkpoint(api: HfApi, repo: str) -> set[str]:
             return set()
         raise
     history = Path(api.hf_hub_download(repo, HISTORY)) if HISTORY in names else None
-    return loaded_files(names) | own_papers(history) & set(names)
+    return loaded_files(names) | recorded_papers(history) & set(names)

@@ -94,7 +94,7 @@ def _add_compute(parser: Parser, dtype: str = "float32") -> None:
 
 
 def _add_trust(parser: Parser) -> None:
-    meaning = "run the checkpoint's own code, for an architecture that transformers does not have"
+    meaning = "run the checkpoint's remote code, for an architecture that transformers does not have"
     parser.add_argument("--trust-remote-code", action="store_true", help=meaning)
 
 

@@ -13,12 +13,12 @@ from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..errors import TaperedError
 from ..families.lookup import is_own
-from .cutting import cut, cut_config
 from .decilm import as_decilm, check_decilm
 from .gguf_architectures import architecture_for
 from .gguf_quantizing import checked_type
 from .gguf_weights import write_gguf
 from .mlx import as_mlx, check_mlx
+from .one_exit import exit_config, exit_model
 from .stock import check_stock, write_padded
 
 # Each refuses, from the config of the exit, what its format cannot hold.
@@ -42,7 +42,7 @@ def export(
 
     Args:
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
-        trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
+        trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         out: The folder or file to write, which `overwrite` allows to exist.
         format: "transformers", "gguf", "decilm" or "mlx". By default, a name that ends in .gguf gets GGUF.
         depth: The layers to keep. The default is the model's own depth.
@@ -62,7 +62,7 @@ def export(
         )
     path = check_output(out, [source.files.folder], overwrite, is_file=format == "gguf")
     depth = chosen_depth(source.config, depth)
-    _CHECKS[format](cut_config(source.config, depth))
+    _CHECKS[format](exit_config(source.config, depth))
     writer = Writer(source, source.tokenizer if format == "gguf" else source.find_tokenizer(), source.files, out)
     step = Step.of("export", source.files, {"format": format, "depth": depth, "quantize": quantize}, command)
     step.changes_outputs = depth != chosen_depth(source.config, None) or quantize is not None
@@ -79,7 +79,7 @@ def export(
 def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
     """Returns the command that serves it, with {} for its path."""
     format, depth = step.options["format"], step.options["depth"]
-    model, step.notes = cut(source.model, depth)
+    model, step.notes = exit_model(source.model, depth)
     source.model.warn_if_untrained(depth)
     if format == "transformers":
         write_padded(model, writer, result, step)

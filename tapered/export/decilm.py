@@ -3,7 +3,7 @@
 from ..aliases import Config, Model
 from ..errors import TaperedError
 from .foreign import Foreign, stock_fields
-from .layouts import own_tensors, refuse_lacking, sliding_layers, split
+from .layouts import refuse_lacking, sliding_layers, split, stored_tensors
 
 _FAMILIES = ("llama", "mistral", "qwen2", "phi3")
 _FIX = "vLLM runs the checkpoint itself at its real widths: vllm serve MODEL --trust-remote-code"
@@ -16,7 +16,7 @@ def check_decilm(config: Config) -> None:
 
 
 def as_decilm(model: Model) -> Foreign:
-    config, tensors = model.config, own_tensors(model)
+    config, tensors = model.config, stored_tensors(model)
     heads, shared = config.num_attention_heads, config.num_key_value_heads
     tensors = split(tensors, "qkv_proj", ("q_proj", "k_proj", "v_proj"), (heads, shared, shared))
     tensors = split(tensors, "gate_up_proj", ("gate_proj", "up_proj"), (1, 1))

@@ -21,12 +21,12 @@ class Architecture:
     activations: tuple[str, ...] = ("silu",)
     rotates_neighbours: bool = False  # where transformers pairs the two halves of a head
     windows: str = "none"  # "periodic", or "ignored" where published models have one and llama.cpp does not
-    head: str = "either"  # or "tied", or "own"
+    head: str = "either"  # or "tied", or "separate"
     has_biases: bool = False  # in attention
 
 
 _DECI = Architecture("deci", True, ("default", "linear", "yarn", "llama3"), rotates_neighbours=True, has_biases=True)
-_OLMO = Architecture("olmo2", windows="periodic", head="own")
+_OLMO = Architecture("olmo2", windows="periodic", head="separate")
 # For each family, in order of preference.
 _CHOICES = {
     **dict.fromkeys(("llama", "mistral", "qwen2"), (_DECI,)),
@@ -40,7 +40,7 @@ _CHOICES = {
     **dict.fromkeys(("olmo2", "olmo3"), (_OLMO,)),
     "cohere": (Architecture("command-r", head="tied"),),
     "starcoder2": (Architecture("starcoder2", activations=_GELUS, windows="ignored", has_biases=True),),
-    "gpt_neox": (Architecture("gptneox", activations=_GELUS, head="own", has_biases=True),),
+    "gpt_neox": (Architecture("gptneox", activations=_GELUS, head="separate", has_biases=True),),
     "gpt2": (Architecture("gpt2", activations=_GELUS, has_biases=True),),
 }
 

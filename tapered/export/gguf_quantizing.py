@@ -13,7 +13,7 @@ from ..errors import TaperedError, require
 from ..progress import progress
 
 BLOCK, LARGE_BLOCK = 32, 256  # the weights of a row that share a scale: in Q8_0 and Q4_0, and in the K-quants
-OWN_TYPES = ("F32", "F16", "BF16", "Q8_0")  # these have one recipe, which the gguf package knows
+BUILT_IN_TYPES = ("F32", "F16", "BF16", "Q8_0")  # these have one recipe, which the gguf package knows
 _PROGRAM = "llama-quantize"
 
 
@@ -22,7 +22,7 @@ def checked_type(quantize: str) -> str:
     known = [name.partition("_")[2] for name in require("gguf", extra="gguf").LlamaFileType.__members__]
     if not kind or (kind not in known and f"{kind}_M" not in known):
         raise TaperedError(f"quantize is {quantize!r}. Give one of llama.cpp's types, such as Q8_0, Q4_0 or Q4_K_M.")
-    if kind not in OWN_TYPES and shutil.which(_PROGRAM) is None:
+    if kind not in BUILT_IN_TYPES and shutil.which(_PROGRAM) is None:
         raise TaperedError(f"{kind} needs llama.cpp's {_PROGRAM} on PATH. Install llama.cpp, or give Q8_0.")
     return kind
 

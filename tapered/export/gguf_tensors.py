@@ -17,7 +17,7 @@ def gguf_tensors(model: Model, tensors: Tensors, choice: Architecture) -> Iterat
     gguf, config = require("gguf", extra="gguf"), model.config
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == choice.name)
     names, rope = gguf.get_tensor_name_map(kind, config.num_hidden_layers), getattr(config, "rope_parameters", {})
-    if choice.head == "own" and config.tie_word_embeddings:
+    if choice.head == "separate" and config.tie_word_embeddings:
         yield "output.weight", model.get_output_embeddings().weight.detach()
     if rope_type(config) == "llama3":  # stored as what each frequency is divided by
         plain = rope["rope_theta"] ** (-torch.arange(0, head_size(config), 2) / head_size(config))

@@ -16,10 +16,10 @@ from ..data.examples import stop_tokens
 from ..errors import require
 from ..progress import progress
 from .gguf_architectures import Architecture, add_settings, architecture_for, choose_architecture, context_length
-from .gguf_quantizing import BLOCK, OWN_TYPES, encoded, padded_width, quantize_file
+from .gguf_quantizing import BLOCK, BUILT_IN_TYPES, encoded, padded_width, quantize_file
 from .gguf_tensors import gguf_tensors
 from .gguf_vocabulary import add_vocabulary
-from .layouts import own_tensors, rope_type
+from .layouts import rope_type, stored_tensors
 
 __all__ = ["architecture_for", "write_gguf"]
 
@@ -41,11 +41,15 @@ def write_gguf(
     choice = choose_architecture(config)
     widths = [padded_width(width if choice.has_widths else max(config.widths), quantize) for width in config.widths]
     grow_layers(model, widths, store, trainable=False)
-    real = own_tensors(model)
+    real = stored_tensors(model)
     tensors = real | store.tensors
 
-    plain = path if quantize in (None, *OWN_TYPES) else (work or path.parent) / f"{path.name}.plain"
-    kind = quantize if quantize in OWN_TYPES else {torch.bfloat16: "BF16", torch.float16: "F16"}.get(model.dtype, "F32")
+    plain = path if quantize in (None, *BUILT_IN_TYPES) else (work or path.parent) / f"{path.name}.plain"
+    kind = (
+        quantize
+        if quantize in BUILT_IN_TYPES
+        else {torch.bfloat16: "BF16", torch.float16: "F16"}.get(model.dtype, "F32")
+    )
     gguf = require("gguf", extra="gguf")
     writer = gguf.GGUFWriter(plain, choice.name)
     for name in _PAPERS.keys() & metadata.keys():

@@ -40,7 +40,7 @@ def head_size(config: Config) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def own_tensors(model: Model) -> Tensors:
+def stored_tensors(model: Model) -> Tensors:
     """By name, with a tied head left out."""
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 

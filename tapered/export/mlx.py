@@ -3,7 +3,7 @@
 from ..aliases import Config, Model
 from ..errors import TaperedError
 from .foreign import Foreign, stock_fields
-from .layouts import head_size, joined, own_tensors, refuse_lacking, rope_type, sliding_layers, sliding_period
+from .layouts import head_size, joined, refuse_lacking, rope_type, sliding_layers, sliding_period, stored_tensors
 
 # The kinds of RoPE that mlx-lm's model of each family has.
 _SCALED = ("default", "linear", "llama3", "yarn")
@@ -39,7 +39,7 @@ def check_mlx(config: Config) -> None:
 
 
 def as_mlx(model: Model) -> Foreign:
-    config, tensors, fields = model.config, own_tensors(model), stock_fields(model)
+    config, tensors, fields = model.config, stored_tensors(model), stock_fields(model)
     is_plain = rope_type(config) == "default" and not any(sliding_layers(config))
     if config.family.model_type in ("llama", "mistral", "qwen3") and is_plain and not any("bias" in n for n in tensors):
         return _as_openelm(model)
@@ -62,7 +62,7 @@ def _quantising(config: Config) -> str:
 
 def _as_openelm(model: Model) -> Foreign:
     config, layers = model.config, model.config.num_hidden_layers
-    tensors = joined(own_tensors(model), ("q_proj", "k_proj", "v_proj"), "qkv_proj")
+    tensors = joined(stored_tensors(model), ("q_proj", "k_proj", "v_proj"), "qkv_proj")
     tensors = joined(tensors, ("gate_proj", "up_proj"), "gate_up_proj")
     for old, new in _OPENELM_NAMES.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}

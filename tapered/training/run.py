@@ -23,7 +23,7 @@ from transformers import (
 
 from ..aliases import Config, Model
 from ..checkpoint.history import Step, public_value
-from ..checkpoint.loading import fingerprint, load_model, load_weights, own_weights, rebuild
+from ..checkpoint.loading import fingerprint, load_model, load_weights, rebuild, unshare_weights
 from ..checkpoint.output import remove
 from ..checkpoint.repository import read_json
 from ..checkpoint.saving import Writer
@@ -126,7 +126,7 @@ class Run(TrainerCallback):
     def _starting_model(self) -> Model:
         if self.settings.from_scratch:
             return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
-        model = own_weights(rebuild(self.source.model, copy.deepcopy(self.config)))
+        model = unshare_weights(rebuild(self.source.model, copy.deepcopy(self.config)))
         drop_stale(model, self.stale_exits)
         return model
 

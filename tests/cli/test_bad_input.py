@@ -52,7 +52,7 @@ def test_bad_options(source, tmp_path, options, cause):
         ({"intermediate_size": [64, 64, 64, 64, 64, 32]}, "invalid"),
         ({"model_type": "jamba"}, "mixture of experts"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.OwnModel"}}, "its own code"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.OwnModel"}}, "remote code"),
         ({"intermediate_size": 80}, "misshapen"),
         ({"hidden_size": "wide"}, "invalid"),
     ],

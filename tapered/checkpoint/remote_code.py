@@ -1,4 +1,4 @@
-"""The config of a checkpoint whose architecture is a user's own. Its code runs only with `trust_remote_code`."""
+"""The config of a checkpoint whose architecture is in its remote code, which runs only with `trust_remote_code`."""
 
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from ..families.registered.bundling import FAMILY_MODULE
 from ..families.registered.contract import Classes, check_kinds
 from ..families.registered.registering import KNOWN, check_model_type, new_family, own_family
 from ..modeling.configuration_tapered import check_format_version
-from .contents import CONFIG, OWN_CODE, matching
+from .contents import CONFIG, REGISTERED_CODE, matching
 from .repository import Repository
 
 
-def needs_own_code(fields: dict[str, Any]) -> bool:
+def needs_remote_code(fields: dict[str, Any]) -> bool:
     model_type, paths = str(fields.get("model_type")), [str(path) for path in (fields.get("auto_map") or {}).values()]
     if model_type.startswith("tapered_"):
         return any(path.startswith(f"{FAMILY_MODULE}.") for path in paths)
@@ -27,11 +27,11 @@ def needs_own_code(fields: dict[str, Any]) -> bool:
     return bool(paths) and not (is_adopted and model_type in transformers.CONFIG_MAPPING)
 
 
-def own_config(files: Repository, fields: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
-    """For `fields` that need their own code. The family is known from then on."""
+def remote_config(files: Repository, fields: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
+    """For `fields` that need remote code. The family is known from then on."""
     check_format_version(fields)
     model_type, folder = str(fields.get("model_type")), files.folder.parent if files.folder.is_file() else files.folder
-    files.fetch(r"[^/]+\.py" if trust_remote_code else OWN_CODE, decisive=())
+    files.fetch(r"[^/]+\.py" if trust_remote_code else REGISTERED_CODE, decisive=())
     alike = (family for family in KNOWN[::-1] if model_type == f"tapered_{family.model_type}")
     if family := next((family for family in alike if _ships(folder, family)), None):
         return _built(config_class(family), fields, files)
@@ -40,14 +40,14 @@ def own_config(files: Repository, fields: dict[str, Any], trust_remote_code: boo
     is_taken = model_type.startswith("tapered_") and is_own(DETECTED.get(name := model_type.removeprefix("tapered_")))
     other = f", which is not that of the registered {name}" if is_taken else ""
     raise TaperedError(
-        f"{files} needs its own code (auto_map in {CONFIG}){other}. If you trust that, give --trust-remote-code."
+        f"{files} needs its remote code (auto_map in {CONFIG}){other}. If you trust that, give --trust-remote-code."
     )
 
 
 def _ships(folder: Path, family: Any) -> bool:
     """Whether the user's files there are the very ones that this family runs."""
     home = Path(family.module.__file__).parent
-    names = set(matching(OWN_CODE, (file.name for file in home.iterdir()))) - {f"{FAMILY_MODULE}.py"}
+    names = set(matching(REGISTERED_CODE, (file.name for file in home.iterdir()))) - {f"{FAMILY_MODULE}.py"}
     return all(
         (folder / name).is_file() and (folder / name).read_bytes() == (home / name).read_bytes() for name in names
     )

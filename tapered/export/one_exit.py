@@ -7,7 +7,7 @@ from ..errors import TaperedError
 from ..families.lookup import model_class
 
 
-def cut_config(source: Config, depth: int) -> Config:
+def exit_config(source: Config, depth: int) -> Config:
     config = with_layers(source, range(depth))
     config.tie_word_embeddings &= not (source.exit_lens and depth < source.num_hidden_layers)
     config.__dict__.pop("other_parameters", None)
@@ -16,7 +16,7 @@ def cut_config(source: Config, depth: int) -> Config:
     return config
 
 
-def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
+def exit_model(model: Model, depth: int) -> tuple[Model, list[str]]:
     """The first `depth` layers, with that exit's logits, and a note of everything that is left behind."""
     body, source = model.base_model, model.config
     layers, prefix = source.num_hidden_layers, model.base_model_prefix
@@ -36,7 +36,7 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
     if not model.has_usable_exit(depth):
         notes.append(f"The exit at depth {depth} was neither trained nor fitted, so expect it to predict badly.")
 
-    config = cut_config(source, depth)
+    config = exit_config(source, depth)
     gone = (
         f"{prefix}.dwa.",
         f"{prefix}.lens.",
@@ -53,3 +53,6 @@ def cut(model: Model, depth: int) -> tuple[Model, list[str]]:
     if body.lens is not None:
         notes.append("The lenses of the other exits are left out.")
     return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model), notes
+
+
+cut = exit_model  # its name in release 0.1, which programs may still import
