@@ -15,7 +15,6 @@ from ..checkpoint.source import Source
 from ..data import Data, DataLike, local_paths
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, require
-from ..families.lookup import is_own
 from ..inference.cost import depth_costs
 from ..progress import progress
 from .ablation import fit_residual_scales, mlp_slack
@@ -143,7 +142,7 @@ def _measure_model(model: Model, examples: Sequence[Example], readout: str, seed
     steps = min(_DECODING_STEPS, config.max_position_embeddings - max(len(example.prompt) for example in examples))
     return {
         "widths": config.widths,
-        "has_own_code": is_own(config.family),
+        "has_own_code": config.family.kind == "registered",
         "exit_lens": config.exit_lens,
         "guess_loss": math.log(config.vocab_size),
         "flops_per_token": [cost.flops_per_token for cost in depth_costs(model)],

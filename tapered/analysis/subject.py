@@ -13,7 +13,7 @@ from ..checkpoint.loading import rebuild
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
 from ..families.detecting.layout import first
-from ..families.lookup import FAMILIES, family_for, is_multimodal
+from ..families.lookup import family_for, is_multimodal
 
 
 class Subject:
@@ -24,7 +24,7 @@ class Subject:
         if model.get_output_embeddings() is None:
             raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
         self.family = family_for(model.config)
-        is_unusual = self.family.model_type == "rwkv" or self.family.model_type not in FAMILIES
+        is_unusual = self.family.model_type == "rwkv" or self.family.kind != "listed"
         if is_multimodal(model.config) or (is_unusual and not hasattr(model.config, "widths")):
             model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ
         self.model, self.body, self.device = model, model.base_model, model.device

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from ..families.lookup import is_multimodal, is_own, text_part
+from ..families.lookup import is_multimodal, text_part
 from .contents import CARD, HISTORY
 from .history import Step, public_name, public_value
 from .origin import Origin
@@ -114,7 +114,7 @@ def _trained_sampler(config: PreTrainedConfig) -> bool:
 
 def _summary(config: PreTrainedConfig, steps: Sequence[Step], task: dict[str, Any] | None) -> str:
     if hasattr(config, "widths"):
-        packages = "".join(f"{_plain(name)}, " for name in getattr(config.family, "requires", ()))
+        packages = "".join(f"{_plain(name)}, " for name in config.family.requires)
         lines = [
             f"A decoder of {config.num_hidden_layers} layers, with the MLP widths below. It carries its own code, so "
             f"it needs only {packages}torch and transformers 5.17 or later."
@@ -172,7 +172,7 @@ def _licence(origin: Origin) -> str:
 
 
 def _code_licence(config: PreTrainedConfig) -> str:
-    own = ", except for the architecture's own, whose names start with `own_`" * is_own(config.family)
+    own = ", except for the architecture's own, whose names start with `own_`" * (config.family.kind == "registered")
     return f" The Python files are under Apache-2.0{own}."
 
 

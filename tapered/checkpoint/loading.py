@@ -21,7 +21,7 @@ from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
 from ..families.detecting.multimodal import head_class, with_text
 from ..families.lookup import family_of, is_multimodal, model_class, text_part
-from ..families.registered.registering import own_family
+from ..families.registered.registering import registered_family
 from ..modeling.configuration_tapered import check_format_version
 from ..progress import quiet
 from .contents import (
@@ -93,7 +93,7 @@ def chosen_depth(config: Config, depth: object) -> int:
 
 def check_config(config: PreTrainedConfig, may_be_quantised: bool = False) -> None:
     fields = config.to_dict() | ({"quantization_config": None} if may_be_quantised else {})
-    check_supported(fields, is_registered=own_family(config) is not None)
+    check_supported(fields, is_registered=registered_family(config) is not None)
 
 
 def check_supported(fields: dict[str, Any], is_registered: bool = False) -> None:

@@ -9,10 +9,10 @@ from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import TaperedError, first_line
-from ..families.lookup import DETECTED, config_class, is_own
+from ..families.lookup import config_class, is_registered
 from ..families.registered.bundling import FAMILY_MODULE
 from ..families.registered.contract import Classes, check_kinds
-from ..families.registered.registering import KNOWN, check_model_type, new_family, own_family
+from ..families.registered.registering import KNOWN, check_model_type, new_family, registered_family
 from ..modeling.configuration_tapered import check_format_version
 from .contents import CONFIG, REGISTERED_CODE, matching
 from .repository import Repository
@@ -37,7 +37,7 @@ def remote_config(files: Repository, fields: dict[str, Any], trust_remote_code: 
         return _built(config_class(family), fields, files)
     if trust_remote_code:
         return _trusted(folder, fields, files)
-    is_taken = model_type.startswith("tapered_") and is_own(DETECTED.get(name := model_type.removeprefix("tapered_")))
+    is_taken = model_type.startswith("tapered_") and is_registered(name := model_type.removeprefix("tapered_"))
     other = f", which is not that of the registered {name}" if is_taken else ""
     raise TaperedError(
         f"{files} needs its remote code (auto_map in {CONFIG}){other}. If you trust that, give --trust-remote-code."
@@ -55,7 +55,7 @@ def _ships(folder: Path, family: Any) -> bool:
 
 def _trusted(folder: Path, fields: dict[str, Any], files: Repository) -> PreTrainedConfig:
     config = _built(_class_for("AutoConfig", folder, fields), fields, files)
-    if (family := own_family(config)) is not None:  # it is tapered, or its module registers it
+    if (family := registered_family(config)) is not None:  # it is tapered, or its module registers it
         return _built(config_class(family), fields, files) if hasattr(config, "widths") else config
     check_model_type(type(config))
     head = _class_for("AutoModelForCausalLM", folder, fields)

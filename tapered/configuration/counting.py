@@ -8,7 +8,6 @@ from torch import nn
 
 from ..aliases import Config, Model
 from ..families.lookup import model_class
-from ..families.parts import has_experts
 
 
 def empty_model(config: Config) -> Model:
@@ -28,8 +27,7 @@ def total_parameters(config: Config) -> int:
 
 
 def expert_layers(config: Config) -> list[int]:
-    layers = empty_model(config).base_model.decoder_layers if hasattr(config.family, "width_of") else ()
-    return [index for index, layer in enumerate(layers) if has_experts(layer, config.family.mlp)]
+    return config.family.expert_layers(config)
 
 
 class Scheduled:

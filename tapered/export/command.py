@@ -12,7 +12,6 @@ from ..checkpoint.output import check_output, staged
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..errors import TaperedError
-from ..families.lookup import is_own
 from .decilm import as_decilm, check_decilm
 from .gguf_architectures import architecture_for
 from .gguf_quantizing import checked_type
@@ -56,7 +55,7 @@ def export(
         raise TaperedError("--quantize is for GGUF. End OUT in .gguf, or use the other runtime's own quantiser.")
     quantize = None if quantize is None else checked_type(quantize)
     source = Source(name, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
-    if is_own(source.config.family):
+    if source.config.family.kind == "registered":
         raise TaperedError(
             "No other runtime has this architecture. Serve the checkpoint itself with transformers, at any exit_depth."
         )

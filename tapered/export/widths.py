@@ -24,7 +24,7 @@ _ALONE = {
 def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
     """The narrowest stock config that holds the model, and its widths."""
     stock = config.to_stock()
-    if not hasattr(config.family, "width_of"):
+    if config.family.kind == "listed":
         return stock, [max(config.widths)] * config.num_hidden_layers
     routed, widths = expert_layers(config), as_family_config(stock, config.family).widths
     kinds = [routed, [index for index in range(config.num_hidden_layers) if index not in routed]]

@@ -3,35 +3,14 @@
 import copy
 import importlib
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from ..modeling.configuration_tapered import AUTO_CLASSES, Family, TaperedConfigMixin, TaperedError
-from .parts import Mlp
+from .listed import FAMILIES
 
-_UNLIKE_LLAMA = {
-    **dict.fromkeys(("gemma2", "gemma3_text", "olmo2", "olmo3"), Mlp(output_norm="post_feedforward_layernorm")),
-    "phi3": Mlp(("gate_up_proj",)),
-    "starcoder2": Mlp(("c_fc",), "c_proj"),
-    "gpt_neox": Mlp(("dense_h_to_4h",), "dense_4h_to_h"),
-    "gpt2": Mlp(("c_fc",), "c_proj", transposed=True),
-    "jamba": Mlp(name="feed_forward"),
-    "rwkv": Mlp(("key",), "value", name="feed_forward", reads_neighbours=True),
-}
-
-
-def _load(model_type: str) -> Family:
-    defined = vars(importlib.import_module(f"..modeling.{model_type}_tapered", __package__)).values()
-    family = next(value.family for value in defined if TaperedConfigMixin in getattr(value, "__bases__", ()))
-    family.mlp = _UNLIKE_LLAMA.get(model_type, Mlp())
-    return family
-
-
-_NAMES = (file.stem.removesuffix("_tapered") for file in Path(__file__).parents[1].glob("modeling/*_tapered.py"))
-FAMILIES = {name: _load(name) for name in sorted(_NAMES) if name in transformers.CONFIG_MAPPING}
 DETECTED: dict[str, Family] = {}  # those that have been met, and have passed their self-check
 
 
@@ -88,7 +67,7 @@ def family_of(config: dict[str, Any]) -> Family:
         raise TaperedError("This jamba model is a mixture of experts, and only its dense form tapers. Use one expert.")
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    if is_own(DETECTED.get(model_type)):
+    if is_registered(model_type):
         return DETECTED[model_type]
     from .detecting import decoders, multimodal  # they build on this module
 
@@ -99,21 +78,21 @@ def family_of(config: dict[str, Any]) -> Family:
 
 def family_for(config: transformers.PreTrainedConfig) -> Family:
     """A config's class tells apart users' families that have one name."""
-    from .registered.registering import own_family  # it builds on this module
+    from .registered.registering import registered_family  # it builds on this module
 
-    return own_family(config) or family_of(config.to_dict())
+    return registered_family(config) or family_of(config.to_dict())
 
 
-def is_own(family: Family | None) -> bool:
-    """Whether a user wrote its classes. Remote code has its own copy of ours, so `isinstance` cannot tell."""
-    return hasattr(family, "stock_head")
+def is_registered(model_type: str) -> bool:
+    """Whether `register_family` has given this name to a user's family."""
+    return model_type in DETECTED and DETECTED[model_type].kind == "registered"
 
 
 def as_family_config(config: transformers.PreTrainedConfig, family: Any) -> TaperedConfigMixin:
     """A config of the family's class that describes the same model as a stock or tapered one."""
     fields = config.to_dict()
     is_stock = fields.pop("model_type") == family.model_type
-    if is_stock and hasattr(family, "width_of"):  # no field need hold the widths, so they are measured
+    if is_stock and family.kind != "listed":  # no field need hold the widths, so they are measured
         with torch.device("meta"):
             layers = getattr(family.stock_model()(copy.deepcopy(config)), family.layers)
         fields["stock_intermediate_size"] = fields.get("intermediate_size")

@@ -75,7 +75,7 @@ def generate(
     if draft_depth is not None:
         if config.model_type.endswith(("jamba", "rwkv")):
             raise TaperedError("transformers cannot roll this model's state back after a draft. Drop --draft-depth.")
-        if not getattr(config.family, "has_cache", True):
+        if not config.family.has_cache:
             raise TaperedError("This model has no cache, which drafting needs. Drop --draft-depth.")
         if depth < config.num_hidden_layers:
             raise TaperedError(f"Drafts are verified at full depth. Give --depth {config.num_hidden_layers}, or none.")

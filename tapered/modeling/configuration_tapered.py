@@ -3,10 +3,10 @@
 import copy
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import transformers
@@ -45,6 +45,12 @@ class Family:
     width_field: str = "intermediate_size"
     layer_class: Callable[[PreTrainedConfig, int], str] | None = None  # by index; None means "<prefix>DecoderLayer"
     scale_logits: Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor] = lambda logits, config: logits
+    kind: Literal["listed", "detected", "registered"] = "listed"
+    has_cache: bool = True
+    requires: tuple[str, ...] = ()  # the packages that its code imports, besides torch and transformers
+    # Like `mlp`, these are filled in by the package. A checkpoint runs without them.
+    attention: Any = None
+    stack: Any = field(default=None, repr=False, compare=False)
 
     def __set_name__(self, config_class: type, _: str) -> None:
         self.module = sys.modules[config_class.__module__]
@@ -61,6 +67,18 @@ class Family:
 
     def stock_model(self) -> type[PreTrainedModel]:
         return transformers.MODEL_MAPPING[self.stock_config()]
+
+    def can_lose_layers(self, config: PreTrainedConfig) -> bool:
+        """Whether `with_layers` gives a model that computes what this one does with the other layers skipped."""
+        return self.stack.can_lose_layers(config)
+
+    def with_layers(self, config: PreTrainedConfig, kept: Sequence[int]) -> PreTrainedConfig:
+        """A copy with only the layers at these indices. A stock config stays stock, and a tapered one tapered."""
+        return self.stack.with_layers(config, kept)
+
+    def expert_layers(self, config: PreTrainedConfig) -> list[int]:
+        """The indices of the layers that route their tokens to experts."""
+        return self.stack.expert_layers(config)
 
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
@@ -119,7 +137,7 @@ class TaperedConfigMixin(Stock):
 
     def to_stock(self) -> PreTrainedConfig:
         """The stock config with every MLP as wide as the widest here, and no tapered field."""
-        ours = {"auto_map", "model_type", "architectures", *(field.name for field in fields(TaperedConfigMixin))}
+        ours = {"auto_map", "model_type", "architectures", *(each.name for each in fields(TaperedConfigMixin))}
         settings = {name: copy.deepcopy(value) for name, value in self.to_dict().items() if name not in ours}
         settings |= {self.family.width_field: max(self.widths), "problem_type": None}
         stock = self.family.stock_config()(**settings, attn_implementation=self._attn_implementation)

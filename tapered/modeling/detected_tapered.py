@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -20,6 +20,7 @@ _running: ContextVar[DepthPass | None] = ContextVar("running", default=None)
 
 @dataclass
 class DetectedFamily(Family):
+    kind: Literal["listed", "detected", "registered"] = "detected"
     stock_body: Any = None
     mlp_name: str = "mlp"
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # the last leads out of the neurons

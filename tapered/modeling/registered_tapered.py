@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -15,12 +15,11 @@ from .modeling_tapered import TaperedPreTrainedMixin
 
 @dataclass(eq=False)
 class RegisteredFamily(DetectedFamily):
+    kind: Literal["listed", "detected", "registered"] = "registered"
     stock_settings: Any = None  # the config's class
     stock_head: Any = None
     layer_mixin: Any = None
-    has_cache: bool = True
     code_hash: str = ""  # of the author's files
-    requires: tuple[str, ...] = ()  # the packages that its code imports, besides torch and transformers
     hints: dict[str, Any] = field(default_factory=dict)  # as `register_family` was given them
 
     def stock_config(self) -> Any:

@@ -16,6 +16,7 @@ from ...errors import TaperedError
 from ...modeling.configuration_tapered import Family
 from ...progress import quiet
 from ..lookup import DETECTED, as_family_config, register_family_classes, stock_causal_class
+from ..stack import Stack
 from .checks import SelfCheck, checking
 from .layout import find_layout, head_scalings
 from .miniature import miniature_fields, random_model
@@ -73,6 +74,7 @@ def _check(config_class: Any, fields: dict[str, Any]) -> None:
             module = imported(config_class.model_type, source)
         family = getattr(module, f"Tapered{body.__name__.removesuffix('Model')}Config").family
         family.mlp = layout.mlp
+        family.stack = Stack(family, lambda config: False)
     try:
         stock = random_model(stock_causal_class(family), config)
         with checking("its config takes a list of widths"):

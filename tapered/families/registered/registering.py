@@ -23,7 +23,8 @@ from ..detecting.checks import SelfCheck, Unfit, checking, expect_equal, logits
 from ..detecting.decoders import seeded
 from ..detecting.layout import Hints, find_layout, head_scalings
 from ..detecting.miniature import miniature_fields, random_model
-from ..lookup import DETECTED, as_family_config, is_own, register_family_classes
+from ..lookup import DETECTED, as_family_config, register_family_classes
+from ..stack import Stack
 from .bundling import FAMILY_MODULE, Bundle
 from .contract import Classes, check_classes, check_fields, check_kinds, observe
 from .stressing import check_beyond_the_tiny_copy, warn_of_unlike_first_weights
@@ -85,10 +86,10 @@ def _check_hints(hints: dict[str, Any]) -> None:
         raise TaperedError(f"The hint {name} is {value!r:.60}. See what Hints says of it in the API reference.")
 
 
-def own_family(config: PreTrainedConfig) -> RegisteredFamily | None:
+def registered_family(config: PreTrainedConfig) -> RegisteredFamily | None:
     """The checked family of a stock or tapered config, if its classes are a user's."""
     given: Any = getattr(type(config), "family", None)
-    stock_class = given.stock_config() if is_own(given) else type(config)
+    stock_class = given.stock_config() if type(config).__module__.endswith(f".{FAMILY_MODULE}") else type(config)
     alike = [family for family in KNOWN if family.stock_config() is stock_class]
     if not alike and stock_class is type(config):
         return None
@@ -120,6 +121,7 @@ def new_family(classes: Classes, hints: dict[str, Any], config: PreTrainedConfig
             module = imported(bundle, source)
         family = getattr(module, f"Tapered{classes.body.__name__.removesuffix('Model')}Config").family
         family.mlp = layout.mlp
+        family.stack = Stack(family, lambda config: False)
         _check_alone(check := _check(family, config, stock))
     warn_of_unlike_first_weights(stock, check.config)
     KNOWN.append(family)
