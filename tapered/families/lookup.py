@@ -106,16 +106,16 @@ def as_family_config(config: transformers.PreTrainedConfig, family: Any) -> Tape
 def stock_causal_class(family: Family) -> Any:
     return (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(family.stock_config(), None)
-        or family.own_class("ForCausalLM").__bases__[1]
+        or family.tapered_class("ForCausalLM").__bases__[1]
     )
 
 
 def config_class(family: Family) -> type[TaperedConfigMixin]:
-    return family.own_class("Config")
+    return family.tapered_class("Config")
 
 
 def model_class(family: Family, suffix: str) -> type[transformers.PreTrainedModel]:
-    return family.own_class(suffix)
+    return family.tapered_class(suffix)
 
 
 def family_with_class(name: str, suffix: str) -> Family | None:
@@ -133,7 +133,7 @@ def register_family_classes(family: Family, by_name: bool = True) -> None:
     if by_name:
         transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
     for auto_class, suffix in AUTO_CLASSES.items():
-        if model := family.own_class(suffix):
+        if model := family.tapered_class(suffix):
             getattr(transformers, auto_class).register(config, model, exist_ok=True)
     if family.model_type in DETECTED and "peft" in sys.modules:
         importlib.import_module("..families.registration", __package__).register_peft()

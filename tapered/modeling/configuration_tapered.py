@@ -58,7 +58,7 @@ class Family:
     def class_name(self, suffix: str) -> str:
         return f"Tapered{self.prefix}{suffix}"
 
-    def own_class(self, suffix: str) -> Any:
+    def tapered_class(self, suffix: str) -> Any:
         """The class of one kind, such as "Config" or "ForCausalLM", or `None` if the family has none."""
         return getattr(self.module, self.class_name(suffix), None)
 
@@ -107,7 +107,7 @@ class TaperedConfigMixin(Stock):
             own, stock = (getattr(c, self.family.width_field) for c in (self, self.family.stock_config()))
             self.intermediate_size = own or stock or 4 * (kwargs.get("hidden_size") or self.hidden_size)
         super().__post_init__(**kwargs)
-        self._name_own_code()
+        self._set_auto_map()
         self.validate_depth()
 
     @property
@@ -145,13 +145,13 @@ class TaperedConfigMixin(Stock):
         return stock
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        self._name_own_code()
+        self._set_auto_map()
         super().save_pretrained(save_directory, *args, **kwargs)
 
-    def _name_own_code(self) -> None:
+    def _set_auto_map(self) -> None:
         family, kinds = self.family, {"AutoConfig": "Config"} | AUTO_CLASSES
         file = family.module.__name__.rpartition(".")[2]
-        self.auto_map = {auto: f"{file}.{family.class_name(k)}" for auto, k in kinds.items() if family.own_class(k)}
+        self.auto_map = {auto: f"{file}.{family.class_name(k)}" for auto, k in kinds.items() if family.tapered_class(k)}
 
 
 def check_sampler(sampler: str | list[int] | None, layers: int) -> None:

@@ -26,7 +26,7 @@ class TaperedHeadMixin(TaperedPreTrainedMixin):
         with torch.device("meta"):
             super().__init__(layerless(config))
         self.config, head = config, [child for child in self.children() if child is not self.base_model]
-        setattr(self, self.base_model_prefix, config.family.own_class("Model")(config))
+        setattr(self, self.base_model_prefix, config.family.tapered_class("Model")(config))
         self.base_model.feeds_language_head = isinstance(self, TaperedCausalLMMixin)
         for child in head:
             child.to_empty(device=self.base_model.device).apply(lambda m: getattr(m, "reset_parameters", bool)())

@@ -54,7 +54,7 @@ class MultimodalConfigMixin(Stock):
         self.text_config = text.to_stock()
         super().__post_init__(**kwargs)
         self.text_config = text
-        self._name_own_code()
+        self._set_auto_map()
 
     def to_stock(self) -> Any:
         fields = {name: value for name, value in self.to_dict().items() if name not in ("model_type", "auto_map")}
@@ -63,10 +63,10 @@ class MultimodalConfigMixin(Stock):
         return stock
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        self._name_own_code()
+        self._set_auto_map()
         super().save_pretrained(save_directory, *args, **kwargs)
 
-    def _name_own_code(self) -> None:
+    def _set_auto_map(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
         self.auto_map = {auto: f"{file}.{name}" for auto, name in self.own_classes.items()}
 
@@ -99,7 +99,7 @@ class MultimodalMixin(Stock):
             if getattr(module, "config", None) is stock:
                 module.config = config
         self.decoder_path = next(name for name, part in self.named_modules() if type(part) is family.stock_model())
-        self.set_submodule(self.decoder_path, family.own_class("Model")(config.text_config))
+        self.set_submodule(self.decoder_path, family.tapered_class("Model")(config.text_config))
         self.post_init()
 
     @classmethod

@@ -65,7 +65,7 @@ class RegisteredConfigMixin(DetectedConfigMixin):
         if "use_cache" in given:  # transformers drops it, unless the class declares it
             self.use_cache = given["use_cache"]
         self.intermediate_size = self.intermediate_size or getattr(stock, "intermediate_size", 4 * self.hidden_size)
-        self._name_own_code()
+        self._set_auto_map()
         self.validate_depth()
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class RegisteredHeadMixin(RegisteredMixin):
 
     def __init__(self, config: TaperedConfigMixin) -> None:
         super(TaperedHeadMixin, self).__init__(config.to_stock())  # type: ignore[misc]
-        self.base_model.__class__ = config.family.own_class("Model")
+        self.base_model.__class__ = config.family.tapered_class("Model")
         self.base_model.__init__(config)
         for module in (part for part in self.modules() if hasattr(part, "config")):
             module.config = config

@@ -61,7 +61,7 @@ def holding(weights: PreTrainedModel, config: Config, **fields: Any) -> Model:
     """A tapered model with these weights, and random ones for any DWA."""
     config = copy.deepcopy(config)
     config.update(fields)
-    model = config.family.own_class("ForCausalLM")(config).eval().requires_grad_(False)
+    model = config.family.tapered_class("ForCausalLM")(config).eval().requires_grad_(False)
     own = {name: torch.randn_like(p) * 0.2 for name, p in model.named_parameters() if name.endswith("dwa.offsets")}
     model.load_state_dict(weights.state_dict() | own)
     return model
@@ -203,7 +203,7 @@ class SelfCheck:
             expect_equal(logits(type(self.mixed).from_pretrained(folder), self.ids), logits(self.mixed, self.ids))
 
 
-def check_multimodal(stock_class: Any, own_class: Any, stock: PreTrainedModel, config: PreTrainedConfig) -> None:
+def check_multimodal(stock_class: Any, tapered_class: Any, stock: PreTrainedModel, config: PreTrainedConfig) -> None:
     """`stock` is its text decoder with a head. The towers get no weights, as text does not pass through them."""
     ids, text = torch.randint(3, VOCABULARY, (2, 7)), config.text_config
 
@@ -222,7 +222,7 @@ def check_multimodal(stock_class: Any, own_class: Any, stock: PreTrainedModel, c
         expect_equal(logits(around(stock_class, config.to_stock(), stock), ids), logits(stock, ids))
     with checking("DWA and an exit reach its decoder"):
         inner, depth = holding(stock, text, dwa_dilation=1, dwa_period=1, depth_sampler=[1]), text.num_hidden_layers - 1
-        model = around(own_class, config, inner)
+        model = around(tapered_class, config, inner)
         expect_equal(logits(model, ids, exit_depth=depth), logits(inner, ids, exit_depth=depth))
     with checking("it has the telescopic loss"):
         expect_equal(*(each.train()(input_ids=ids, labels=ids, use_cache=False).loss for each in (model, inner)))

@@ -79,7 +79,7 @@ def multimodal_class(config: Any) -> Any:
         if (module := sys.modules.get(module_name(model_type))) is None:
             with checking("its classes can be subclassed"):
                 module = imported(
-                    model_type, multimodal_source(stock_class, family.own_class("Config"), model_type, classes)
+                    model_type, multimodal_source(stock_class, family.tapered_class("Config"), model_type, classes)
                 )
         own = getattr(module, f"Tapered{stock_class.__name__}")
         fields = miniature_fields(text.to_stock() if hasattr(text, "widths") else text)

@@ -72,7 +72,7 @@ def warn_of_unlike_first_weights(stock: PreTrainedModel, config: Config) -> None
     family, wider = cast(RegisteredFamily, config.family), copy.deepcopy(config)
     wider.intermediate_size = [width + 8 for width in config.widths]
     with seeded():
-        models = type(stock)(copy.deepcopy(stock.config)), family.own_class("ForCausalLM")(wider)
+        models = type(stock)(copy.deepcopy(stock.config)), family.tapered_class("ForCausalLM")(wider)
     mlps = [getattr(getattr(model.base_model, family.layers)[-1], family.mlp_name) for model in models]
     for name in (name for name in family.projections if hasattr(mlps[0], name)):
         own, resized = (getattr(mlp, name).weight.detach().std() for mlp in mlps)
