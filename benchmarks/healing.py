@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from tapered.checkpoint.loading import load_model, load_tokenizer, own_weights
+from tapered.checkpoint.loading import load_model, load_tokenizer
 from tapered.conversion.healing import heal
 from tapered.conversion.streaming import LayerStream
 from tapered.data import tokenize
 from tapered.devices import Compute
+from tapered.surgery.rebuilding import unshare_weights
 
 from .measuring import hardware, table
 from .protocol import add_texts, losses
@@ -66,7 +67,7 @@ def main() -> None:
 
     def row(name: str, method: Any) -> list[str]:
         student, started = (
-            own_weights(load_model(args.converted, torch.float32)).to(compute.device),
+            unshare_weights(load_model(args.converted, torch.float32)).to(compute.device),
             time.perf_counter(),
         )
         method(student)

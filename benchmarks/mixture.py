@@ -10,9 +10,10 @@ import torch
 from transformers import MixtralConfig
 
 import tapered
-from tapered.checkpoint.loading import load_model, load_tokenizer, own_weights
+from tapered.checkpoint.loading import load_model, load_tokenizer
 from tapered.data import tokenize
 from tapered.surgery.neurons import Experts
+from tapered.surgery.rebuilding import unshare_weights
 
 from .measuring import hardware, table
 
@@ -24,7 +25,7 @@ LENGTH, WINDOWS = 128, 256
 @torch.no_grad()
 def pruned_by_activation(folder: Path, width: int, windows: torch.Tensor) -> Any:
     """Each expert keeps the neurons that are largest on the tokens routed to it, weighted by its gate."""
-    model = own_weights(load_model(folder))
+    model = unshare_weights(load_model(folder))
     layers = [Experts(layer, model.config.family.mlp) for layer in model.base_model.decoder_layers]
     energies = [torch.zeros(layer.stacked.down_proj.shape[::2]) for layer in layers]
 

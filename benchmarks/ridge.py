@@ -11,8 +11,9 @@ from transformers import TrainingArguments
 
 import tapered
 from tapered.analysis import fit_residual_scales, read_examples
-from tapered.checkpoint.loading import load_model, load_tokenizer, own_weights
+from tapered.checkpoint.loading import load_model, load_tokenizer
 from tapered.devices import pick_device
+from tapered.surgery.rebuilding import unshare_weights
 from tapered.training import TaperedTrainer
 from tapered.training.resuming import last_whole_checkpoint
 
@@ -36,7 +37,7 @@ def make_row(rng: random.Random, modulus: int) -> dict[str, Any]:
 
 def fine_tune(args: argparse.Namespace, rng: random.Random) -> None:
     """The loss is on the signals that can be worked out, from the third on. Scoring the noise would teach nothing."""
-    tokenizer, model = load_tokenizer(args.model), own_weights(load_model(args.model, torch.float32))
+    tokenizer, model = load_tokenizer(args.model), unshare_weights(load_model(args.model, torch.float32))
     rows = [make_row(rng, ID_MODULUS) for _ in range(args.steps * args.batch)]
     ids = torch.tensor(tokenizer([row["prompt"] + row["answer"] for row in rows]).input_ids)
     scored = torch.arange(6, ids.shape[1], 3)  # an element is three tokens

@@ -20,11 +20,12 @@ import gguf
 import torch
 
 import tapered
-from tapered.checkpoint.loading import load_model, own_weights
+from tapered.checkpoint.loading import load_model
 from tapered.checkpoint.source import Source
 from tapered.data import read_task_rows
 from tapered.data.examples import IGNORED
 from tapered.progress import progress
+from tapered.surgery.rebuilding import unshare_weights
 
 from .llama_cpp import llama
 from .measuring import hardware, table
@@ -94,7 +95,7 @@ def rounded_exact_match(folder: Path, file: Path, test: Path) -> float:
     Blocks lie along rows, so the file's reordering of the rows of queries and keys changes nothing.
     """
     if not (record := file.with_suffix(f".{test.stem}.rounded.json")).exists():
-        model = own_weights(load_model(folder, torch.float32))
+        model = unshare_weights(load_model(folder, torch.float32))
         types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(file).tensors}
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DECI, model.config.num_hidden_layers)
         for name, weight in model.named_parameters():

@@ -15,7 +15,7 @@ import torch
 
 import tapered
 from tapered.analysis.plots import new_axes
-from tapered.checkpoint.loading import load_model, own_weights
+from tapered.checkpoint.loading import load_model
 from tapered.checkpoint.source import Source
 from tapered.configuration.counting import count_parameters, empty_model
 from tapered.conversion.healing import gradual
@@ -24,6 +24,7 @@ from tapered.conversion.task import Task
 from tapered.devices import Compute
 from tapered.export.one_exit import exit_model
 from tapered.inference.cost import depth_costs
+from tapered.surgery.rebuilding import unshare_weights
 
 from . import served, two_stage
 from .measuring import append_run, hardware, read_runs, table
@@ -83,7 +84,7 @@ class Arms:
         self.train_pruned(exit_model(model, depth)[0], out)
 
     def two_stage(self, out: Path) -> int:
-        model = own_weights(load_model(self.tuned, torch.float32)).to(self.task.compute.device)
+        model = unshare_weights(load_model(self.tuned, torch.float32)).to(self.task.compute.device)
         parameters = two_stage.prune(model, self.task.calibration_rows(0), CONTROL_SIZE)
         self.train_pruned(model, out)
         return parameters

@@ -13,7 +13,7 @@ from typing import Any
 _MOVED = {
     "(dwa|lens)": r"modeling.\1_tapered",
     "telescopic": "modeling.configuration_tapered modeling.telescopic_tapered",
-    "rwkv": "checkpoint.loading modeling.rwkv_tapered",
+    "rwkv": "surgery.rebuilding modeling.rwkv_tapered",
     "layers": "modeling.modeling_tapered",
     "(schedules|tapering)": r"configuration.\1",
     r"(configuration\.)?registration": "families.registration",

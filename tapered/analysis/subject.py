@@ -9,11 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..checkpoint.loading import rebuild
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
 from ..families.detecting.layout import first
 from ..families.lookup import family_for, is_multimodal
+from ..surgery.rebuilding import rebuild
 
 
 class Subject:

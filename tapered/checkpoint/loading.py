@@ -1,7 +1,6 @@
 """Reads stock and tapered checkpoints with this package's classes. Remote code runs only if asked."""
 
 import contextlib
-import copy
 import hashlib
 import pickle
 import re
@@ -19,11 +18,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from ..aliases import Config, Model, Name, Tokenizer
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
-from ..families.detecting.multimodal import head_class, with_text
-from ..families.lookup import family_of, is_multimodal, model_class, text_part
+from ..families.detecting.multimodal import head_class
+from ..families.lookup import family_of, is_multimodal, text_part
 from ..families.registered.registering import registered_family
 from ..modeling.configuration_tapered import check_format_version
 from ..progress import quiet
+from ..surgery import rebuilding
+from ..surgery.rebuilding import rebuild
 from .contents import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -36,7 +37,6 @@ from .contents import (
     file_names,
     matching,
 )
-from .multimodal import text_weights, whole_weights
 from .remote_code import needs_remote_code, remote_config
 from .repository import Repository, read_json
 from .stacking import stacked_weights
@@ -239,66 +239,13 @@ def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable
     return None
 
 
-def rebuild(model: PreTrainedModel, config: Config, changed: dict[str, torch.Tensor] | None = None) -> Model:
-    """A model for `config` that shares the storage of `model`'s weights, apart from those in `changed`."""
-    if is_multimodal(model.config):
-        model = load_weights(model_class(config.family, "ForCausalLM"), config, text_weights(model, config), like=model)
-    weights = model.state_dict() | unscaled_weights(model) | (changed or {})
-    if changes_dwa(model, config):
-        del weights[f"{model.base_model_prefix}.dwa.offsets"]
-    return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model)
-
-
-def within(whole: PreTrainedModel, text: Model) -> PreTrainedModel:
-    """The multimodal model `whole` with `text` as its decoder, sharing the storage of both."""
-    config = with_text(whole.config, text.config)
-    return load_weights(head_class(config), config, whole_weights(whole, text), like=text)
-
-
-def unscaled_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """The true values of the weights that a stock RWKV has divided in place."""
-    if not getattr(model.base_model, "layers_are_rescaled", False) or (every := model.config.rescale_every) <= 0:
-        return {}
-    return {
-        f"rwkv.blocks.{index}.{name}": block.get_parameter(name).detach() * 2 ** (index // every)
-        for index, block in enumerate(model.rwkv.blocks)
-        for name in ("attention.output.weight", "feed_forward.value.weight")
-    }
-
-
-def load_weights(
-    cls: type[Model], config: Config, weights: dict[str, torch.Tensor], like: Model, dtype: torch.dtype | None = None
-) -> Model:
-    """A `cls` that holds these very tensors, with the dtype, name and generation config of the model `like`."""
-    with quiet():
-        model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or like.dtype)
-    model._weight_conversions = None  # so that it is saved under the names of the family's files, not its modules
-    model.generation_config = copy.deepcopy(like.generation_config)
-    model.name_or_path = model.config.name_or_path = like.name_or_path
-    return model
-
-
-def changes_dwa(model: Model, config: Config) -> bool:
-    """Whether `config` drops or alters the model's DWA, which is refused if that has been trained."""
-    dwa = getattr(model.base_model, "dwa", None)
-    if dwa is None or (dwa.dilation, dwa.period) == (config.dwa_dilation, config.dwa_period):
-        return False
-    if dwa.offsets.any():
-        raise TaperedError(f"The source has trained DWA weights for {dwa.dilation}x{dwa.period}. Drop --dwa.")
-    return True
-
-
 def fingerprint(model: Model) -> str:
     """Tells one model's weights from another's, by the start of each tensor."""
     starts = (weight.detach().flatten()[:64].float().numpy().tobytes() for weight in model.parameters())
     return hashlib.sha256(b"".join(starts)).hexdigest()
 
 
-def unshare_weights(model: Model) -> Model:
-    """Give `model` a private copy of the weights that it shares with a file or another model."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    return model
-
-
-own_weights = unshare_weights  # its name in release 0.1, which programs may still import
+# Release 0.1 offered these here.
+changes_dwa = rebuilding.changes_dwa
+load_weights = rebuilding.load_weights
+own_weights = rebuilding.unshare_weights

@@ -12,9 +12,10 @@ from ..configuration.counting import empty_model, expert_layers
 from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, first_line
 from ..families.lookup import is_multimodal, text_part
+from ..surgery.rebuilding import within
 from .contents import CONFIG, HISTORY
 from .history import Step, read_history
-from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, passed_over, read_config, within
+from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, passed_over, read_config
 from .origin import Origin
 from .repository import Repository
 

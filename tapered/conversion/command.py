@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.history import Step
-from ..checkpoint.loading import check_config, load_tokenizer, own_weights, rebuild, within
+from ..checkpoint.loading import check_config, load_tokenizer
 from ..checkpoint.output import check_output, existing_parent, staged, work_folder
 from ..checkpoint.publish import check_login, open_repository, push
 from ..checkpoint.saving import Writer
@@ -20,6 +20,7 @@ from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
 from ..families.lookup import is_multimodal
+from ..surgery.rebuilding import rebuild, unshare_weights, within
 from .healing.running import is_first_process, is_launched, together
 from .options import ConvertOptions, Options
 from .pipeline import Conversion
@@ -51,7 +52,7 @@ def convert(
         source = Source(model, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
         conversion = Conversion(source.config, settings, source.tokenizer if needs_tokenizer else tokenizer)
         result, report = conversion.run(source.model)
-        result = own_weights(source.completed(result)) if source.is_multimodal else result
+        result = unshare_weights(source.completed(result)) if source.is_multimodal else result
     else:
         if revision is not None or subfolder is not None:
             raise TaperedError("revision and subfolder describe a name, and this model is loaded. Drop them.")
@@ -59,7 +60,7 @@ def convert(
         config._attn_implementation = None  # fitting is in float32, which flash attention refuses
         conversion = Conversion(config, settings, load_tokenizer(model.name_or_path) if needs_tokenizer else tokenizer)
         result, report = conversion.run(rebuild(model, config))
-        result = own_weights(within(model, result)) if is_multimodal(model.config) else result
+        result = unshare_weights(within(model, result)) if is_multimodal(model.config) else result
         result.to(model.device).set_attn_implementation(model.config._attn_implementation)
     result.conversion_report = report
     print(report, file=sys.stderr)

@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 
 from ..aliases import Config, Model, Tokenizer
-from ..checkpoint.loading import changes_dwa, fingerprint, load_model, own_weights, rebuild
+from ..checkpoint.loading import fingerprint, load_model
 from ..checkpoint.output import KEEP
 from ..configuration.sizes import with_layers
 from ..devices import Compute
 from ..errors import TaperedError
+from ..surgery.rebuilding import changes_dwa, rebuild, unshare_weights
 from ..training.arguments import check_trainer_device
 from .calibration import Text
 from .cutting.layers import keep_layers, removal_order
@@ -71,7 +72,7 @@ class Conversion:
                 model, report.exit_losses = with_lens(model, self.data, self.compute)
                 report.lens_parameters = model.base_model.lens.offsets.numel()
             if work is None:
-                own_weights(model)  # before the files that it maps are removed
+                unshare_weights(model)  # before the files that it maps are removed
         report.untrained_sampler = self.target.depth_sampler is not None and self.target.depth_sampler_unused
         report.seconds = time.monotonic() - started
         return model, report

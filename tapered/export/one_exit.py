@@ -1,10 +1,10 @@
 """One exit of a model as a model of its own, with no DWA and no lens."""
 
 from ..aliases import Config, Model
-from ..checkpoint.loading import load_weights
 from ..configuration.sizes import with_layers
 from ..errors import TaperedError
 from ..families.lookup import model_class
+from ..surgery.rebuilding import load_weights
 
 
 def exit_config(source: Config, depth: int) -> Config:

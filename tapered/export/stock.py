@@ -8,12 +8,12 @@ import transformers
 from ..aliases import Config, Model
 from ..checkpoint.contents import CONFIG
 from ..checkpoint.history import Step
-from ..checkpoint.loading import load_weights
 from ..checkpoint.saving import Writer, save_weights, update_json
 from ..configuration.counting import count_parameters
 from ..conversion.cutting.resizing import grow_layers
 from ..conversion.streaming import WeightStore
 from ..errors import TaperedError
+from ..surgery.rebuilding import load_weights
 from .layouts import rope_type
 from .portable import make_tokenizer_portable, older_fields
 from .widths import padded_config, standing_alone

@@ -9,11 +9,12 @@ import torch
 from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
-from ..checkpoint.loading import load_tokenizer, rebuild
+from ..checkpoint.loading import load_tokenizer
 from ..checkpoint.source import Source
 from ..configuration.tapering import as_tapered_config
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError
+from ..surgery.rebuilding import rebuild
 
 
 class Scored:

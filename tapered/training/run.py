@@ -23,7 +23,7 @@ from transformers import (
 
 from ..aliases import Config, Model
 from ..checkpoint.history import Step, public_value
-from ..checkpoint.loading import fingerprint, load_model, load_weights, rebuild, unshare_weights
+from ..checkpoint.loading import fingerprint, load_model
 from ..checkpoint.output import remove
 from ..checkpoint.repository import read_json
 from ..checkpoint.saving import Writer
@@ -34,6 +34,7 @@ from ..errors import TaperedError
 from ..inference.losses import score_labels
 from ..inference.streaming import streamed
 from ..progress import progress
+from ..surgery.rebuilding import load_weights, rebuild, unshare_weights
 from .lens import describe_stale, drop_stale, stale_exits
 from .lora import add_adapters, merge_adapters
 from .options import Options

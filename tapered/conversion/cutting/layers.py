@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from ...aliases import Model
-from ...checkpoint.loading import load_weights
 from ...configuration.sizes import with_layers
 from ...inference.streaming import streamed
 from ...progress import progress
+from ...surgery.rebuilding import load_weights
 
 
 @torch.no_grad()

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from ...aliases import Config, Model
-from ...checkpoint.loading import rebuild
 from ...devices import CPU, Compute
 from ...errors import TaperedError
 from ...progress import progress
 from ...surgery.neurons import has_experts, neurons_of
+from ...surgery.rebuilding import rebuild
 from ..calibration import Text
 from ..head import Head
 from ..streaming import LayerStream, WeightStore, working_copy

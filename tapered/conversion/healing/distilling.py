@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from ...aliases import Model
-from ...checkpoint.loading import load_model, own_weights, rebuild
+from ...checkpoint.loading import load_model
 from ...data import Split
 from ...devices import Compute
+from ...surgery.rebuilding import rebuild, unshare_weights
 from ...training.packing import PackedWindows
 from ...training.trainers import TaperedTrainer, TelescopicTrainerMixin
 from ..calibration import Text
@@ -45,7 +46,7 @@ class _TelescopicDistiller(TelescopicTrainerMixin, _Distiller):
 
 def heal_copy(model: Model, source: Model, text: Text, compute: Compute, folder: Path) -> None:
     """Train a copy of `model`, and leave it in `folder`."""
-    student, teacher = (own_weights(rebuild(m, copy.deepcopy(m.config))).float() for m in (model, source))
+    student, teacher = (unshare_weights(rebuild(m, copy.deepcopy(m.config))).float() for m in (model, source))
     options = text.options
     share = 0.0 if options.data is None else _TEXT_SHARE  # written text knows nothing that the teacher does not
     heal(student, teacher, text.split, options.heal_tokens, share, compute, folder, options.seed)
@@ -54,7 +55,7 @@ def heal_copy(model: Model, source: Model, text: Text, compute: Compute, folder:
 def healed(model: Model, folder: Path) -> Model:
     """`model` with the weights that `heal_copy` left in `folder`."""
     return rebuild(
-        model, model.config, own_weights(load_model(running.trained_folder(folder), model.dtype)).state_dict()
+        model, model.config, unshare_weights(load_model(running.trained_folder(folder), model.dtype)).state_dict()
     )
 
 

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from ...aliases import Config, Model
-from ...checkpoint.loading import load_model, own_weights, rebuild
+from ...checkpoint.loading import load_model
 from ...checkpoint.output import remove
 from ...configuration.counting import Scheduled
 from ...configuration.sizes import with_layers
 from ...data.examples import Examples, SimilarLengths, pad
 from ...errors import TaperedError
+from ...surgery.rebuilding import rebuild, unshare_weights
 from ..cutting.for_answers import cut
 from ..cutting.layers import keep_layers, removal_order
 from ..sizing.measuring import allocate
@@ -82,7 +83,7 @@ class GradualShrinking:
     def result(self) -> tuple[Model, list[int]]:
         """The model in the source's dtype, and the index in the source of each of its layers."""
         last = self._start(len(self.stages) - 1)
-        model = own_weights(load_model(running.trained_folder(last) if self.batches else last, self.source.dtype))
+        model = unshare_weights(load_model(running.trained_folder(last) if self.batches else last, self.source.dtype))
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise TaperedError(f"The weights are not finite in {self.source.dtype}. Save the source in bfloat16.")
         layers = self._layers(len(self.stages) - 1)["present"]
@@ -117,7 +118,7 @@ class GradualShrinking:
             config = copy.deepcopy(model.config)
             config.dwa_dilation, config.dwa_period = self.target.dwa_dilation, self.target.dwa_period
             model = rebuild(model, config)
-        model = own_weights(model).to(self.compute.device, torch.float32)
+        model = unshare_weights(model).to(self.compute.device, torch.float32)
         choose = functools.partial(self._widths, progress=progress, present=present, leaving=leaving)
         torch.manual_seed(self.options.seed)
         cut(model, self.task.calibration_rows(index), choose, self.compute)
@@ -140,13 +141,13 @@ class GradualShrinking:
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
-        teacher = own_weights(rebuild(self.source, copy.deepcopy(self.source.config)))
+        teacher = unshare_weights(rebuild(self.source, copy.deepcopy(self.source.config)))
         teacher = teacher if teacher.dtype == self.compute.dtype else teacher.float()
         return Teacher(teacher.to(self.compute.device), self.options.heal_tokens > self.task.training.token_count)
 
     def _train(self, index: int) -> None:
         steps, is_last = self.stages[index].steps, index == len(self.stages) - 1
-        student = own_weights(load_model(self._start(index)))
+        student = unshare_weights(load_model(self._start(index)))
         running.prepare_student(student)
         own, longest = running.rows_for_each_process(len(self.batches[0])), self.task.training.lengths.max()
         at_once = max(count for count in range(1, own + 1) if own % count == 0 and (count - 1) * longest < _PASS_TOKENS)

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 from ...aliases import Model
-from ...checkpoint.loading import rebuild
 from ...devices import Compute
 from ...errors import TaperedError
 from ...progress import progress
+from ...surgery.rebuilding import rebuild
 from ..calibration import Text
 from ..cutting.resizing import final_norm_of, run_through
 from ..head import Head, matrix_power

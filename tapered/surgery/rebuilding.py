@@ -1,0 +1,69 @@
+"""Builds a model around weights that exist already, and shares their storage."""
+
+import copy
+
+import torch
+from transformers import PreTrainedModel
+
+from ..aliases import Config, Model
+from ..errors import TaperedError
+from ..families.detecting.multimodal import head_class, with_text
+from ..families.lookup import is_multimodal, model_class
+from ..progress import quiet
+from .multimodal import text_weights, whole_weights
+
+
+def rebuild(model: PreTrainedModel, config: Config, changed: dict[str, torch.Tensor] | None = None) -> Model:
+    """A model for `config` that shares the storage of `model`'s weights, apart from those in `changed`."""
+    if is_multimodal(model.config):
+        model = load_weights(model_class(config.family, "ForCausalLM"), config, text_weights(model, config), like=model)
+    weights = model.state_dict() | unscaled_weights(model) | (changed or {})
+    if changes_dwa(model, config):
+        del weights[f"{model.base_model_prefix}.dwa.offsets"]
+    return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model)
+
+
+def within(whole: PreTrainedModel, text: Model) -> PreTrainedModel:
+    """The multimodal model `whole` with `text` as its decoder, sharing the storage of both."""
+    config = with_text(whole.config, text.config)
+    return load_weights(head_class(config), config, whole_weights(whole, text), like=text)
+
+
+def unscaled_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The true values of the weights that a stock RWKV has divided in place."""
+    if not getattr(model.base_model, "layers_are_rescaled", False) or (every := model.config.rescale_every) <= 0:
+        return {}
+    return {
+        f"rwkv.blocks.{index}.{name}": block.get_parameter(name).detach() * 2 ** (index // every)
+        for index, block in enumerate(model.rwkv.blocks)
+        for name in ("attention.output.weight", "feed_forward.value.weight")
+    }
+
+
+def load_weights(
+    cls: type[Model], config: Config, weights: dict[str, torch.Tensor], like: Model, dtype: torch.dtype | None = None
+) -> Model:
+    """A `cls` that holds these very tensors, with the dtype, name and generation config of the model `like`."""
+    with quiet():
+        model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or like.dtype)
+    model._weight_conversions = None  # so that it is saved under the names of the family's files, not its modules
+    model.generation_config = copy.deepcopy(like.generation_config)
+    model.name_or_path = model.config.name_or_path = like.name_or_path
+    return model
+
+
+def changes_dwa(model: Model, config: Config) -> bool:
+    """Whether `config` drops or alters the model's DWA, which is refused if that has been trained."""
+    dwa = getattr(model.base_model, "dwa", None)
+    if dwa is None or (dwa.dilation, dwa.period) == (config.dwa_dilation, config.dwa_period):
+        return False
+    if dwa.offsets.any():
+        raise TaperedError(f"The source has trained DWA weights for {dwa.dilation}x{dwa.period}. Drop --dwa.")
+    return True
+
+
+def unshare_weights(model: Model) -> Model:
+    """Give `model` a private copy of the weights that it shares with a file or another model."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
