@@ -49,10 +49,12 @@ class Tuned:
 
 
 @dataclass(frozen=True)
-class Narrowed:
-    """The tuned source, with narrower MLPs and fewer layers, but its attention and vocabulary whole."""
+class Shrunk:
+    """The tuned source, converted. With no `cut` it has narrower MLPs and fewer layers, and all else whole."""
 
     size: float
+    cut: str | None = None
+    seed: int = 0
     heal_tokens: int = HEAL_TOKENS
 
     def make(self, rows: Path, out: Path) -> None:
@@ -60,6 +62,8 @@ class Narrowed:
             out.with_name("tuned"),
             out,
             size=self.size,
+            cut=self.cut,
+            seed=self.seed,
             data=rows,
             answers_only=True,
             heal_tokens=self.heal_tokens,
@@ -67,10 +71,12 @@ class Narrowed:
         )
 
 
-CONTROLS: dict[str, Tuned | Narrowed] = {
+CONTROLS: dict[str, Tuned | Shrunk] = {
     "tuned": Tuned(SOURCE, 5e-4, more_tokens=0),
     "tuned-longer": Tuned(SOURCE, 5e-4),
-    "mlps-only-0.3": Narrowed(0.3),
+    "mlps-only-0.3": Shrunk(0.3),
+    **{f"all-{size}": Shrunk(size, "all") for size in (0.5, 0.25, 0.15, 0.08)},
+    "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
     **{
         f"pythia-{size}-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate)
         for size in ("31m", "70m")

@@ -10,7 +10,8 @@ import torch
 
 from tapered.analysis.plots import new_axes
 from tapered.checkpoint.loading import load_model, load_tokenizer
-from tapered.data.examples import IGNORED, Examples, read_task_rows
+from tapered.data import read_task_rows
+from tapered.data.examples import IGNORED, Examples
 from tapered.devices import pick_device
 from tapered.inference.losses import exit_losses, score_labels
 

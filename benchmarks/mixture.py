@@ -12,7 +12,7 @@ from transformers import MixtralConfig
 import tapered
 from tapered.checkpoint.loading import load_model, load_tokenizer
 from tapered.data import tokenize
-from tapered.surgery.neurons import Experts
+from tapered.surgery.experts import Experts
 from tapered.surgery.rebuilding import unshare_weights
 
 from .measuring import hardware, table

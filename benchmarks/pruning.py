@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 import torch
-from tapered.conversion.cutting.neurons import Neurons
+
+from tapered.surgery.neurons import Neurons
 
 
 @torch.no_grad()

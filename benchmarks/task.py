@@ -1,6 +1,6 @@
-"""Shrinking for one task, beside its controls: exact match, parameters, bytes, speed in llama.cpp, and time taken.
+"""Narrowing MLPs for one task: exact match, parameters, bytes, speed in llama.cpp, and time taken.
 
-Every control gets the rows and steps of the healing. Finished arms are kept in --work, so a run can stop and go on.
+Finished arms are kept in --work, so a run can stop and go on.
 """
 
 import argparse
@@ -9,29 +9,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 import tapered
 from tapered.analysis.plots import new_axes
-from tapered.checkpoint.loading import load_model
 from tapered.checkpoint.source import Source
 from tapered.configuration.counting import count_parameters, empty_model
-from tapered.conversion.healing import gradual
-from tapered.conversion.options import Options
-from tapered.conversion.task import Task
 from tapered.devices import Compute
-from tapered.export.one_exit import exit_model
-from tapered.inference.cost import depth_costs
-from tapered.surgery.rebuilding import unshare_weights
 
-from . import served, two_stage
+from . import served
 from .measuring import append_run, hardware, read_runs, table
 
 TUNING = {"answers_only": True, "learning_rate": 5e-4, "per_device_train_batch_size": 16}
 CONTROL_SIZE = 0.5
-Arm = Callable[[Path], int | None]  # writes a checkpoint, and gives its parameters if some that it holds do not count
+Arm = Callable[[Path], None]  # writes a checkpoint
 
 
 class Arms:
@@ -44,17 +36,7 @@ class Arms:
             "tuned": self.tune,
             **sizes,
             "size-0.5-seed-1": functools.partial(self.shrink, seed=1),
-            "tuned-longer": functools.partial(self.train, self.tuned),
-            "one-cut": self.one_cut,
-            "even-widths": functools.partial(self.shrink, schedule="uniform"),
-            "last-layers-dropped": self.drop_last_layers,
-            "2ssp": self.two_stage,
         }
-
-    @functools.cached_property
-    def task(self) -> Task:
-        source = Source(self.tuned)
-        return Task(Options(data=self.args.data, answers_only=True), source.config, source.tokenizer, Compute.pick())
 
     def tune(self, out: Path) -> None:
         tapered.train(self.args.model, out, self.args.data, resume=True, **TUNING)
@@ -63,42 +45,18 @@ class Arms:
         options |= {"data": self.args.data, "answers_only": True, "heal_tokens": self.args.heal_tokens}
         tapered.convert_checkpoint(self.tuned, out, size=size, overwrite=True, **options)
 
-    def one_cut(self, out: Path) -> None:
-        with mock.patch.object(gradual, "_MOST_CUTS", 1):
-            self.shrink(out)
-
-    def train(self, start: Path, out: Path) -> None:
-        batches = gradual.plan_batches(self.task.training, self.args.heal_tokens, 0)
-        options = TUNING | {"max_steps": len(batches), "per_device_train_batch_size": len(batches[0])}
-        tapered.train(start, out, self.task.training, resume=True, **options)
-
-    def train_pruned(self, model: Any, out: Path) -> None:
-        start = out.with_name(f"{out.name}-start")
-        model.to(Source(self.tuned).config.dtype).save_pretrained(start)
-        self.task.tokenizer.save_pretrained(start)
-        self.train(start, out)
-
-    def drop_last_layers(self, out: Path) -> None:
-        model = load_model(self.tuned)
-        depth = sum(cost.parameters <= CONTROL_SIZE * model.num_parameters() for cost in depth_costs(model))
-        self.train_pruned(exit_model(model, depth)[0], out)
-
-    def two_stage(self, out: Path) -> int:
-        model = unshare_weights(load_model(self.tuned, torch.float32)).to(self.task.compute.device)
-        parameters = two_stage.prune(model, self.task.calibration_rows(0), CONTROL_SIZE)
-        self.train_pruned(model, out)
-        return parameters
-
 
 def measure(arm: Arm, out: Path, test: Path) -> dict[str, Any]:
-    started, counted = time.monotonic(), arm(out)
-    seconds, scores = time.monotonic() - started, tapered.evaluate(out, test, answers_only=True)
+    started = time.monotonic()
+    arm(out)
+    seconds = time.monotonic() - started
+    scores = tapered.evaluate(out, test, answers_only=True)
     return {
         "arm": out.name,
         "exact_match": scores.exact_match,
         "error": scores.exact_match_error,
         "loss": scores.loss,
-        "parameters": counted or count_parameters(empty_model(Source(out).config)),
+        "parameters": count_parameters(empty_model(Source(out).config)),
         "seconds": seconds,
         "threads": torch.get_num_threads(),
     }
@@ -164,8 +122,8 @@ def main() -> None:
     print(f"{hardware(Compute.pick().device)}\n\n{quality_table(runs)}", flush=True)
     if args.plot:
         plot(runs, args.plot)
-    if not args.no_serving:  # 2SSP's zeros would be timed as if they were weights
-        folders = [args.work / name for name in runs if name != "2ssp"]
+    if not args.no_serving:
+        folders = [args.work / name for name in runs]
         print(
             served.serving_table(
                 folders, args.test, args.work, [f"size-{CONTROL_SIZE}.{kind}" for kind in args.score or ()]

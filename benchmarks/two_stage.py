@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import torch
-from tapered.conversion.cutting.neurons import Neurons
 
 from tapered.data import Examples
+from tapered.surgery.neurons import Neurons
 
 _ALPHA = 1.5  # the paper's balance between the two stages
 _ATTENTION_ROWS = 56  # about the 2,048 tokens on which it ranks attention

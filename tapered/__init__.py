@@ -1,4 +1,4 @@
-"""Transformers decoders with an MLP width for each layer, depth-weighted averaging and a run-time exit depth.
+"""Transformers decoders with a shape for each layer, depth-weighted averaging and a run-time exit depth.
 
 Importing this package registers its classes with transformers' Auto classes, as soon as transformers is imported too.
 """
@@ -17,24 +17,48 @@ if TYPE_CHECKING:
     from .data import Data
     from .errors import TaperedError
     from .export.command import export
-    from .families.detecting.survey import supported_families
     from .families.registered.registering import register_family
+    from .families.survey import supported_families
     from .inference import evaluate, generate
     from .modeling import *  # noqa: F403
     from .training import train
 
 __version__ = "0.2.0"
-__all__ = ["Data", "TaperedError", "analyze", "convert", "convert_checkpoint", "evaluate", "export", "generate"]
-__all__ += ["plan", "push", "register_family", "supported_families", "taper", "train"]
+__all__ = [
+    "Data",
+    "TaperedError",
+    "analyze",
+    "convert",
+    "convert_checkpoint",
+    "evaluate",
+    "export",
+    "generate",
+    "plan",
+    "push",
+    "register_family",
+    "supported_families",
+    "taper",
+    "train",
+]
 __getattr__ = lazy_names(
     __name__,
-    {r"Tapered\w+": ".modeling", "Data": ".data", "analyze": ".analysis", "evaluate|generate": ".inference"}
-    | {"convert|convert_checkpoint|plan": ".conversion", "export": ".export.command", "train": ".training"}
-    | {"supported_families": ".families.detecting.survey", "register_family": ".families.registered.registering"}
-    | {"push": ".checkpoint.publish", "taper": ".configuration.tapering", "register": ".families.registration"},
+    {
+        r"Tapered\w+": ".modeling",
+        "Data": ".data",
+        "analyze": ".analysis",
+        "convert|convert_checkpoint|plan": ".conversion",
+        "evaluate|generate": ".inference",
+        "export": ".export.command",
+        "push": ".checkpoint.publish",
+        "register": ".families.registration",
+        "register_family": ".families.registered.registering",
+        "supported_families": ".families.survey",
+        "taper": ".configuration.tapering",
+        "train": ".training",
+    },
 )
 del globals()["export"]  # the name is the function's. Python binds the folder to it only on that first import
 
 keep_released_paths()
-after_import("transformers", lambda: import_module("tapered.families.lookup"))  # which registers them
+after_import("transformers", lambda: import_module("tapered.families.registration").register())
 after_import("peft", lambda: import_module("tapered.families.registration").register_peft())

@@ -1,8 +1,10 @@
 """Where to compute, and in what precision."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import psutil
@@ -13,6 +15,12 @@ from .errors import TaperedError
 CPU = torch.device("cpu")
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_CGROUP = Path("/sys/fs/cgroup")
+# In the second and the first version of Linux's control groups.
+_CONTAINER_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -29,9 +37,10 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 def pick_dtype(name: str | torch.dtype | None, default: torch.dtype | None) -> torch.dtype:
     if name in (None, "auto"):
         return default or torch.float32
-    if dtype := _DTYPES.get(str(name).removeprefix("torch.")):
-        return dtype
-    raise TaperedError(f"dtype is {name!r}. Use one of: auto, {', '.join(_DTYPES)}.")
+    short_name = str(name).removeprefix("torch.")
+    if short_name not in _DTYPES:
+        raise TaperedError(f"dtype is {name!r}. Use one of: auto, {', '.join(_DTYPES)}.")
+    return _DTYPES[short_name]
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -48,7 +57,8 @@ def off_mps(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
     @functools.wraps(function)
     def placed(*args: Any, **kwargs: Any) -> Any:
-        if (device := args[0].device).type != "mps":
+        device = args[0].device
+        if device.type != "mps":
             return function(*args, **kwargs)
         moved: Any = [value.cpu() if torch.is_tensor(value) else value for value in args]
         result: Any = function(*moved, **kwargs)
@@ -58,10 +68,27 @@ def off_mps(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     return placed
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still take there."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch reuses its own cache
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min([psutil.virtual_memory().available, *_room_in_container()])
+
+
+def _room_in_container() -> list[int]:
+    """What is left under a container's limit, if there is one. psutil sees only the whole machine."""
+    for limit_file, statistics_file, used_field in _CONTAINER_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # there is no such file, or its limit is "max"
+            limit = int((_CGROUP / limit_file).read_text())
+            statistics = dict(line.split() for line in (_CGROUP / statistics_file).read_text().splitlines())
+            return [max(0, limit - int(statistics[used_field]))]  # the cache of files gives way, and is not counted
+    return []
+
+
 def require_memory(what: str, needed: int, device: torch.device, fix: str) -> None:
     """Refuse at once a job that needs more bytes than the device has free."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    require_room(f"{what} cannot fit in memory", needed, free, fix)
+    require_room(f"{what} cannot fit in memory", needed, free_memory(device), fix)
 
 
 def require_room(problem: str, needed: int, free: int, fix: str) -> None:

@@ -5,7 +5,7 @@ import math
 from numbers import Real
 from types import ModuleType
 
-from .modeling.configuration_tapered import TaperedError, check_count
+from .modeling.errors_tapered import TaperedError, check_count
 
 __all__ = ["TaperedError", "check_count", "check_positive", "first_line", "require"]
 
@@ -19,7 +19,8 @@ def check_positive(name: str, value: object) -> float:
 
 def first_line(error: BaseException) -> str:
     """A library's error, cut to one short sentence that can be quoted in ours."""
-    if reason := getattr(error, "server_message", None):  # the Hub's own words, which its client puts last
+    reason = getattr(error, "server_message", None)  # the Hub's own words, which its client puts last
+    if reason:
         return f"{' '.join(reason.split())[:300].rstrip('. :')}."
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0][:300].rstrip(". :") + "."

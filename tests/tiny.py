@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import tapered
-from tapered.families.lookup import FAMILIES
+from tapered.families.listed import FAMILIES
 
 __all__ = ["FAMILIES"]
 

@@ -1,8 +1,10 @@
-"""Where to exit and where to cut. It rests on measured loss alone, never on the information estimate."""
+"""Where to exit and where to cut. It rests on measured loss and answers, never on the information estimate."""
 
 import shlex
 from dataclasses import dataclass
 from typing import Any
+
+_KEPT_SHARE = 0.97  # of full depth's exact match, which an advised exit must keep
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,10 @@ def advise(results: dict[str, Any]) -> list[Advice]:
 
 def _command(verb: str, results: dict[str, Any], *arguments: object) -> str:
     name = results["model"]
-    arguments += ("--trust-remote-code",) * results.get("has_own_code", False)
+    if results.get("has_own_code"):
+        arguments += ("--trust-remote-code",)
+    if results.get("is_task") and verb in ("convert", "train"):
+        arguments += ("--data", "ROWS", "--answers-only")
     return shlex.join(["tapered", verb, f"./{name}" if name.startswith("-") else name, *map(str, arguments)])
 
 
@@ -28,20 +33,38 @@ def _use_exit(results: dict[str, Any], depth: int) -> str:
     return _command("generate", results, "Once upon a time", "--depth", depth)  # these may not export
 
 
+def _keeps_answers(measured: dict[str, Any], depth: int) -> bool:
+    """A small loss for each token can still spoil most answers."""
+    matches = measured.get("exact_match")
+    return matches is None or matches[depth - 1] >= _KEPT_SHARE * matches[-1]
+
+
 def _cheapest_exit(results: dict[str, Any]) -> Advice:
-    title, losses, tolerance = "The cheapest exit", results["exit_loss"], results["tolerance"]
-    depth = next(depth for depth, loss in enumerate(losses, 1) if loss - losses[-1] <= tolerance)
+    title = "The cheapest exit"
+    losses = results["exit_loss"]
+    tolerance = results["tolerance"]
+    matches = results.get("exact_match")
+    standard = f"within {tolerance:g} nats of full depth"
+    if matches is not None:
+        standard += f" with {_KEPT_SHARE} of its exact match"
+    close = [depth for depth, loss in enumerate(losses, 1) if loss - losses[-1] <= tolerance]
+    depth = next(depth for depth in close if _keeps_answers(results, depth))
     if depth < len(losses):
-        added, error = losses[depth - 1] - losses[-1], results["added_loss_error"][depth - 1]
+        added = losses[depth - 1] - losses[-1]
+        error = results["added_loss_error"][depth - 1]
         share = results["flops_per_token"][depth - 1] / results["flops_per_token"][-1]
         text = (
-            f"Depth {depth} of {len(losses)} is the first within {tolerance:g} nats of full depth: it adds "
+            f"Depth {depth} of {len(losses)} is the first {standard}: it adds "
             f"{added:.3f} ± {error:.3f}, for {share:.0%} of the arithmetic."
         )
+        if matches is not None:
+            text += f" It answers {matches[depth - 1]:.0%} of the rows exactly, against {matches[-1]:.0%}."
         return Advice(title, text, _use_exit(results, depth))
-    text = f"No early exit is within {tolerance:g} nats of full depth, so keep all {len(losses)} layers."
+
+    text = f"No early exit is {standard}, so keep all {len(losses)} layers."
     if results["exit_lens"]:
-        command = _command("train", results, "telescopic", "--depth-sampler", "uniform", "--data", "TEXT")
+        data = () if results.get("is_task") else ("--data", "TEXT")
+        command = _command("train", results, "telescopic", "--depth-sampler", "uniform", *data)
         return Advice(title, f"{text} Telescopic training can improve the exits.", command)
     command = _command("convert", results, "with-lens", "--schedule", "keep", "--exit-lens")
     return Advice(title, f"{text} A lens improves the exits and leaves full depth as it is.", command)
@@ -52,7 +75,8 @@ def _exit_under_shift(results: dict[str, Any]) -> Advice:
     if shifted is None:
         return Advice(title, "Not measured. Give --ood-data: text of a kind that the model was not tuned for.")
     losses = shifted["exit_loss"]
-    depth = losses.index(min(losses)) + 1
+    usable = [depth for depth in range(1, len(losses) + 1) if _keeps_answers(shifted, depth)]
+    depth = min(usable, key=lambda depth: losses[depth - 1])
     if depth == len(losses):
         return Advice(title, f"Full depth is the best on the shifted data too, at {losses[-1]:.3f} nats.")
     gain, error = losses[-1] - losses[depth - 1], shifted["added_loss_error"][depth - 1]
@@ -71,4 +95,6 @@ def _slack(results: dict[str, Any]) -> Advice:
         "Cuts in several layers add up. The measured schedule weighs them, and reports what the result lost."
     )
     command = _command("convert", results, "smaller", "--schedule", "measured", "--budget", "0.85")
+    if results.get("is_task"):
+        command = _command("convert", results, "smaller", "--size", "0.5", "--heal-tokens", "400000")
     return Advice("The layers with slack", text, command)

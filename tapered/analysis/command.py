@@ -2,25 +2,30 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..aliases import Model, Name
+from ..aliases import Config, Model, Name, Tokenizer
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.source import Source
-from ..data import Data, DataLike, local_paths
+from ..data import Data, DataLike, Examples, local_paths, read_task_rows
+from ..data.template_options import with_job_date, with_options
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError, check_count, require
 from ..inference.cost import depth_costs
+from ..inference.exact_match import score_answers
 from ..progress import progress
 from .ablation import fit_residual_scales, mlp_slack
 from .advice import advise
-from .examples import Example, read_examples
+from .examples import TASK_COLUMNS, Example, examples_of_task, pair_columns, read_examples
 from .exits import exit_scores, probe_accuracy
+from .information import MAX_PROFILE_ROWS, MIN_PROFILE_ROWS
 from .mixing import dwa_weights, novelty, signal_attention
 from .plots import describe_ridge
 from .profiles import decoding_profile, incremental_gain, information_profile
@@ -43,10 +48,12 @@ class Analysis:
     def __str__(self) -> str:
         lines = []
         for advice in self.results["advice"]:
-            lines += [f"{advice['title']}. {advice['text']}", *([f"    {advice['command']}"] * bool(advice["command"]))]
-        return "\n".join(
-            [*lines, describe_ridge(self.results["profile"]), f"Wrote report.html and results.json in {self.out}"]
-        )
+            lines.append(f"{advice['title']}. {advice['text']}")
+            if advice["command"]:
+                lines.append(f"    {advice['command']}")
+        lines.append(describe_ridge(self.results["profile"]))
+        lines.append(f"Wrote report.html and results.json in {self.out}")
+        return "\n".join(lines)
 
 
 def analyze(
@@ -66,6 +73,8 @@ def analyze(
     revision: str | None = None,
     subfolder: str | None = None,
     trust_remote_code: bool = False,
+    answers_only: bool = False,
+    template_options: Mapping[str, Any] | None = None,
 ) -> Analysis:
     """Measure every depth of a checkpoint, and write `results.json` and `report.html` in `out`.
 
@@ -73,6 +82,9 @@ def analyze(
         name: A Hub name or a folder. `revision` and `subfolder` are as in `from_pretrained`.
         trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         data: Running text, or rows with a prompt and an answer. `ood_data` is the same, from another distribution.
+        answers_only: Read any rows of a task as `eval` does, and advise by exact match. `prompt` and `completion`
+            columns are read so without it.
+        template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         samples: The examples to draw from each with `seed`, of up to `seq_len` tokens.
         tolerance: The loss in nats that the advised exit may add.
         readout: Where states are read: "raw", "normed" or "paper".
@@ -84,12 +96,14 @@ def analyze(
     if not 0 <= tolerance < math.inf:
         raise TaperedError(f"tolerance is {tolerance}. Give a finite number of nats, at least 0.")
     check_count("seed", seed, low=0, high=2**32 - 1)
-    place, source = (
-        pick_device(device),
-        Source(name, pick_dtype(dtype, torch.float32), revision, subfolder, trust_remote_code=trust_remote_code),
-    )
-    sets = [Data.of(text) for text in (data, ood_data) if text is not None]
-    examples = [read_examples(text, source.tokenizer, source.config, samples, seq_len, seed) for text in sets]
+    place = pick_device(device)
+    source = Source(name, pick_dtype(dtype, torch.float32), revision, subfolder, trust_remote_code=trust_remote_code)
+    tokenizer = with_job_date(with_options(source.tokenizer, template_options))
+    sets = [
+        _read_sample(Data.of(each), tokenizer, source.config, answers_only, samples, seq_len, seed)
+        for each in (data, ood_data)
+        if each is not None
+    ]
     model = source.model.to(place)
 
     with staged(folder, overwrite) as result, progress("Analysing", total=_MEASURES * len(sets) + 3) as bar:
@@ -99,12 +113,10 @@ def analyze(
             bar.update()
             return value
 
-        measured, *shifted = (
-            {"data": str(text)} | _measure_data(model, group, readout, seed, step)
-            for text, group in zip(sets, examples, strict=True)
-        )
-        results = {"model": str(name), "readout": readout, "tolerance": tolerance} | measured
-        results |= _measure_model(model, examples[0], readout, seed, step) | {"ood": shifted[0] if shifted else None}
+        measured = [_measure_data(model, sample, readout, seed, step) for sample in sets]
+        results = {"model": str(name), "readout": readout, "tolerance": tolerance} | measured[0]
+        results |= _measure_model(model, sets[0].examples, readout, seed, step)
+        results["ood"] = None if ood_data is None else measured[1]
         results["advice"] = [asdict(advice) for advice in advise(results)]
         result.mkdir()
         (result / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
@@ -112,12 +124,57 @@ def analyze(
     return Analysis(results, str(out))
 
 
-def _measure_data(model: Model, examples: Sequence[Example], readout: str, seed: int, step: Step) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Sample:
+    """What is measured of one data set. `rows` are a task's, of which the examples have the starts."""
+
+    data: Data
+    examples: list[Example]
+    tokenizer: Tokenizer
+    has_answers: bool
+    rows: Examples | None = None
+
+
+def _read_sample(
+    data: Data,
+    tokenizer: Tokenizer,
+    config: Config,
+    answers_only: bool,
+    samples: int,
+    seq_len: int | None,
+    seed: int,
+) -> _Sample:
+    data = data.repeatable()
+    columns = pair_columns(data)
+    marks_signal = columns is not None and "signal" in next(data.rows(columns), {})
+    if answers_only or (columns == TASK_COLUMNS and not marks_signal):
+        count = check_count("samples", samples, MIN_PROFILE_ROWS, MAX_PROFILE_ROWS)
+        rows = read_task_rows(data, tokenizer, config, seq_len)
+        rows = rows.select(np.sort(np.random.default_rng(seed).permutation(len(rows))[:count]))
+        return _Sample(data, examples_of_task(rows), tokenizer, has_answers=True, rows=rows)
+    examples = read_examples(data, tokenizer, config, samples, seq_len, seed)
+    return _Sample(data, examples, tokenizer, has_answers=columns is not None)
+
+
+def _exact_match(model: Model, sample: _Sample, whole_answers: list[float]) -> list[float] | None:
+    """At each depth. It is the score of `eval` for a task's rows, and running text has none."""
+    if sample.rows is None:
+        return whole_answers if sample.has_answers else None
+    depths = range(1, model.config.num_hidden_layers + 1)
+    with warnings.catch_warnings(action="ignore"):  # of exits that were not trained
+        scores = [score_answers(model, sample.rows, sample.tokenizer, k, [k], model.device) for k in depths]
+    return [score.exact_match for score in scores]
+
+
+def _measure_data(model: Model, sample: _Sample, readout: str, seed: int, step: Step) -> dict[str, Any]:
     """What is measured both in and out of distribution."""
+    examples = sample.examples
     states = step(collect_states, model, examples)
     profile = step(information_profile, model, states, readout, seed)
     scores, (probe, majority) = step(exit_scores, model, states), step(probe_accuracy, states)
     return {
+        "data": str(sample.data),
+        "is_task": sample.rows is not None,
         "examples": len(examples),
         "scored_tokens": len(states.targets),
         "information": profile.information,
@@ -125,6 +182,7 @@ def _measure_data(model: Model, examples: Sequence[Example], readout: str, seed:
         "exit_loss": scores.loss,
         "added_loss_error": scores.added_loss_error,
         "exit_accuracy": scores.accuracy,
+        "exact_match": _exact_match(model, sample, scores.whole_answers),
         "probe_accuracy": probe,
         "majority_accuracy": majority,
         "profile": asdict(profile),

@@ -12,14 +12,19 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..aliases import Tokenizer
-from ..data import Data, DataLike, Reading, tokenize, window_length
+from ..data import Data, DataLike, Examples, Reading, tokenize, window_length
+from ..data.chats import answer_text, plain_text
+from ..data.encoding import RowEncoder
+from ..data.examples import IGNORED
 from ..data.tokens import check_vocabulary
 from ..errors import TaperedError, check_count
 from .information import MAX_PROFILE_ROWS, MIN_PROFILE_ROWS
 
 _ANSWER_TOKENS = 16  # each costs a head at every depth
 _TEXT_TOKENS = 32
-_PAIRS = (("prompt", "answer"), ("prompt", "completion"), ("question", "answer"))
+_MOST_CHARACTERS_PER_TOKEN = 64  # a longer prompt loses its start before it is tokenised
+TASK_COLUMNS = ("prompt", "completion")
+_PAIRS = (("prompt", "answer"), TASK_COLUMNS, ("question", "answer"))
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def read_examples(
     `signal` column lists the `[start, end]` character spans to mark. Anything else is running text, in windows.
     """
     data, samples = Data.of(data), check_count("samples", samples, MIN_PROFILE_ROWS, MAX_PROFILE_ROWS)
-    columns = None if data.text_columns else _pair_columns(data)
+    columns = pair_columns(data)
     if columns is None:
         length, tokens = window_length(seq_len, config, _TEXT_TOKENS), tokenize(data, tokenizer, config.vocab_size)
         split = length - min(_ANSWER_TOKENS, length // 2)
@@ -79,8 +84,10 @@ def read_examples(
         examples = [Example(window[:split], window[split:]) for window in windows]
     else:
         rows, length = _sample(data.rows(columns), samples, seed), window_length(seq_len, config)
-        examples = [_from_row(row, columns, tokenizer) for row in rows]
-        if cut := sum(len(example.prompt) + len(example.answer) > length for example in examples):
+        encoder = RowEncoder(tokenizer, _MOST_CHARACTERS_PER_TOKEN * length)
+        examples = [_from_row(row, columns, encoder) for row in rows]
+        cut = sum(len(example.prompt) + len(example.answer) > length for example in examples)
+        if cut:
             warnings.warn(f"{cut} rows lose the start of their prompt to fit in {length} tokens.", stacklevel=2)
         examples = [_fit(example, length) for example in examples]
         ids = [token for example in examples for token in (*example.prompt, *example.answer)]
@@ -92,15 +99,32 @@ def read_examples(
     return examples
 
 
-def _pair_columns(data: Data) -> tuple[str, str] | None:
-    """The names of the prompt and the answer, if every source has them."""
+def examples_of_task(rows: Examples) -> list[Example]:
+    """The first answer of each of a task's rows."""
+    examples = []
+    for index in range(len(rows)):
+        ids = rows[index]["input_ids"].tolist()
+        is_answer = (rows[index]["labels"] != IGNORED).tolist()
+        start = is_answer.index(True)
+        stop = [*is_answer, False].index(False, start)
+        examples.append(Example(ids[:start], ids[start:stop][:_ANSWER_TOKENS]))
+    if len(examples) < MIN_PROFILE_ROWS:
+        raise TaperedError(f"The data gives only {len(examples)} examples. Give enough for {MIN_PROFILE_ROWS}.")
+    return examples
+
+
+def pair_columns(data: Data) -> tuple[str, str] | None:
+    """The names of the prompt and the answer, if every source has them and no others were named."""
+    if data.text_columns:
+        return None
     found = set()
     for source in data.parts():
         try:
             row = next(source.rows([name for pair in _PAIRS for name in pair]), {})
         except TaperedError:  # reading it as text will name the fault, if there is one
             row = {}
-        found.add(next((pair for pair in _PAIRS if all(isinstance(row.get(name), str | int) for name in pair)), None))
+        pairs = [pair for pair in _PAIRS if all(isinstance(row.get(name), str | int | float) for name in pair)]
+        found.add(pairs[0] if pairs else None)
     if len(found) > 1:
         raise TaperedError("The data mixes kinds of rows, or rows and running text. Give one kind.")
     return found.pop()
@@ -110,24 +134,32 @@ def _sample(rows: Iterator[dict[str, Any]], count: int, seed: int) -> list[dict[
     """A uniform sample in one pass, holding no more than `count` rows."""
     rng, kept = random.Random(seed), list(itertools.islice(rows, count))
     for seen, row in enumerate(rows, count + 1):
-        if (slot := rng.randrange(seen)) < count:
+        slot = rng.randrange(seen)
+        if slot < count:
             kept[slot] = row
     return kept
 
 
-def _from_row(row: dict[str, Any], columns: tuple[str, str], tokenizer: Tokenizer) -> Example:
-    if any(row.get(name) in (None, "") for name in columns):
+def _from_row(row: dict[str, Any], columns: tuple[str, str], encoder: RowEncoder) -> Example:
+    prompt = plain_text(row.get(columns[0]))
+    answer = answer_text(row.get(columns[1]))
+    if not prompt or not answer:
         raise TaperedError(f"A row has no {' or no '.join(columns)}: {str(row)[:200]}. Fill it in, or remove it.")
-    prompt, answer = (str(row[name]) for name in columns)
-    if prompt[-1].isalnum() or prompt[-1] in ".?!:":
-        answer = f" {answer}" if answer[0].isalnum() else answer
-    # Tokenised together, as the model would meet them: a space at the seam belongs to the answer's first token.
-    encoded = tokenizer(prompt + answer, return_offsets_mapping=True, verbose=False)
-    offsets = encoded.offset_mapping
-    split = next((index for index, (_, end) in enumerate(offsets) if end > len(prompt)), len(offsets))
-    spans = _spans(row.get("signal"))
-    marked = [i for i, (start, end) in enumerate(offsets[:split]) if any(start < b and a < end for a, b in spans)]
-    return Example(encoded.input_ids[:split], encoded.input_ids[split : split + _ANSWER_TOKENS], marked)
+    if columns != TASK_COLUMNS:  # an answer is the next word, where a completion is the very text that follows
+        is_unspaced = (prompt[-1].isalnum() or prompt[-1] in ".?!:") and answer[0].isalnum()
+        if is_unspaced or (prompt.endswith(" ") and prompt.strip()):
+            prompt = prompt.removesuffix(" ")
+            answer = f" {answer}"
+    lost = max(0, len(prompt) - encoder.limit // 4)  # a character may take four tokens
+    prompt_ids, answer_ids = encoder.pair(prompt[lost:], answer)
+
+    spans = [(start - lost, end - lost) for start, end in _spans(row.get("signal"))]
+    offsets = encoder.tokenizer(prompt[lost:], add_special_tokens=False, return_offsets_mapping=True).offset_mapping
+    marked = []
+    for position, (start, end) in enumerate(offsets, start=len(prompt_ids) - len(offsets)):
+        if any(start < span_end and span_start < end for span_start, span_end in spans):
+            marked.append(position)
+    return Example(prompt_ids, answer_ids[:_ANSWER_TOKENS], marked)
 
 
 def _spans(signal: Any) -> list[tuple[int, int]]:

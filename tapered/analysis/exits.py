@@ -1,6 +1,6 @@
 """What can really be read from each depth: by the model's own head, and by a fresh linear probe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ class ExitScores:
     loss: list[float]
     accuracy: list[float]
     added_loss_error: list[float]  # the standard error, over examples, of the loss less the full depth's
+    whole_answers: list[float] = field(default_factory=list)  # the share of examples with every scored token right
 
 
 @torch.no_grad()
@@ -37,7 +38,9 @@ def exit_scores(model: PreTrainedModel, states: States) -> ExitScores:
     sums = torch.zeros(len(added), int(states.example.max()) + 1)
     sums.index_add_(1, states.example, added - added.mean(1, keepdim=True))
     errors = sums.square().sum(1).sqrt() / added.shape[1]
-    return ExitScores(losses.mean(1).tolist(), hits.mean(1).tolist(), errors.tolist())
+    misses = torch.zeros_like(sums).index_add_(1, states.example, 1 - hits)
+    whole_answers = (misses == 0).float().mean(1)
+    return ExitScores(losses.mean(1).tolist(), hits.mean(1).tolist(), errors.tolist(), whole_answers.tolist())
 
 
 def probe_accuracy(states: States) -> tuple[list[float], float]:

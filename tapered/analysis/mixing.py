@@ -1,6 +1,7 @@
 """How layers add to the stream and what they look at: novelty, attention to marked tokens, and DWA's weights."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -59,7 +60,8 @@ def signal_attention(model: PreTrainedModel, examples: Sequence[Example]) -> lis
                 total += torch.stack([w[0, :, -1, list(example.signal)].float().sum(-1).mean().cpu() for w in weights])
         finally:
             subject.model.set_attn_implementation(implementation)
-    by_layer = dict(zip(attending, (total / len(marked)).tolist(), strict=True))
+    shares = zip(attending, (total / len(marked)).tolist(), strict=True)
+    by_layer = {index: share for index, share in shares if not math.isnan(share)}  # the mean of no heads
     return [by_layer.get(index) for index in range(len(kinds))]
 
 

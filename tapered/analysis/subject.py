@@ -9,10 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError
-from ..families.detecting.layout import first
-from ..families.lookup import family_for, is_multimodal
+from ..families.configs import is_multimodal, is_tapered
+from ..families.detecting.watching import state_of
+from ..families.lookup import as_tapered_config, family_for
 from ..surgery.rebuilding import rebuild
 
 
@@ -25,12 +25,12 @@ class Subject:
             raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
         self.family = family_for(model.config)
         is_unusual = self.family.model_type == "rwkv" or self.family.kind != "listed"
-        if is_multimodal(model.config) or (is_unusual and not hasattr(model.config, "widths")):
+        if is_multimodal(model.config) or (is_unusual and not is_tapered(model.config)):
             model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ
         self.model, self.body, self.device = model, model.base_model, model.device
         self.layers = list(getattr(self.body, self.family.layers))
         self.final_norm = getattr(self.body, self.family.final_norm)
-        self.full_depth = {"exit_depth": len(self.layers)} if hasattr(model.config, "widths") else {}
+        self.full_depth = {"exit_depth": len(self.layers)} if is_tapered(model.config) else {}
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "Subject":
@@ -48,7 +48,7 @@ class Subject:
         """Show `hook` the module's input and output. What it returns replaces the output."""
 
         def shown(_: nn.Module, args: tuple[torch.Tensor, ...], output: Any) -> Any:
-            changed = hook(args[0].to(first(output).device), first(output))
+            changed = hook(args[0].to(state_of(output).device), state_of(output))
             return changed if changed is None or torch.is_tensor(output) else (changed, *output[1:])
 
         handle = module.register_forward_hook(shown)
@@ -61,7 +61,7 @@ class Subject:
     def run(self, ids: torch.Tensor, **options: object) -> ModelOutput:
         """The base model's output, at full depth whatever the config's default.
 
-        A model may be spread over devices. Its last state, and all logits, come back to the first.
+        A model may be spread over devices. Its last state, and all logits, come back to the state_of.
         """
         outputs = self.body(ids, **{"use_cache": False} | self.full_depth | options)
         outputs.last_hidden_state = outputs.last_hidden_state.to(self.device)

@@ -9,28 +9,16 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from ..families.lookup import is_multimodal, text_part
+from ..families.configs import is_multimodal, is_tapered, text_part
+from .card_examples import MULTIMODAL_EXAMPLE, text_example
 from .contents import CARD, HISTORY
-from .history import Step, public_name, public_value
+from .history import Step, learned_task, public_name, public_value
 from .origin import Origin
 
 __all__ = ["Origin", "describe_call", "draw_card", "fenced", "with_name", "write_card"]
 
 _NAME_LINE = re.compile(r'^name = ".*"(?=  # the folder or Hub name)', re.MULTILINE)
 _HEADINGS = {"convert": "Converted", "train": "Trained", "export": "Exported", "unknown": "Not recorded"}
-_MULTIMODAL_EXAMPLE = """\
-from transformers import AutoModelForImageTextToText, AutoProcessor
-
-name = ""  # the folder or Hub name
-processor = AutoProcessor.from_pretrained(name, trust_remote_code=True)
-model = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=True)
-
-request = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "What is in this picture?"}]
-chat = [{"role": "user", "content": request}]
-inputs = processor.apply_chat_template(
-    chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-)
-print(processor.decode(model.generate(**inputs, max_new_tokens=40)[0], skip_special_tokens=True))"""
 
 
 def fenced(text: str, language: str = "text") -> str:
@@ -49,63 +37,68 @@ def with_name(card: str, name: str) -> str:
     return _NAME_LINE.sub(lambda _: f"name = {json.dumps(name, ensure_ascii=False)}", card, count=1)
 
 
-def task_rows(steps: Sequence[Step]) -> dict[str, Any] | None:
-    """The last data whose answers the model was made to give."""
-    fitted = (entry for step in steps if step.changes_outputs for entry in step.data if entry["role"] == "data")
-    return next((entry for entry in reversed(list(fitted)) if entry.get("answers_only")), None)
-
-
 def draw_card(
-    name: str, config: PreTrainedConfig, origin: Origin, steps: Sequence[Step], is_chat: bool, use: str | None = None
+    name: str,
+    config: PreTrainedConfig,
+    origin: Origin,
+    steps: Sequence[Step],
+    is_chat: bool,
+    use: str | None = None,
 ) -> str:
     """`use` is a block of commands, for a format that transformers does not load."""
-    sees, config = is_multimodal(config), text_part(config)
-    is_tapered, task = hasattr(config, "widths"), task_rows(steps)
-    tags = ["tapered"] + (["denseformer"] if is_tapered and config.dwa_period else [])
-    pipeline = "image-text-to-text" if sees else "text-generation"
-    data = ModelCardData(library_name="transformers", pipeline_tag=pipeline, tags=tags, **origin.metadata)
-    sections = [
-        f"---\n{data.to_yaml()}\n---",
-        f"# {_title(config, steps)}",
-        _summary(config, steps, task),
-        "## Use",
-        use
-        or fenced(
-            _MULTIMODAL_EXAMPLE
-            if sees
-            else _example(is_tapered, task["is_chat"] if task else is_chat, task is not None),
-            "python",
-        ),
-        *(_shape(config) if is_tapered else []),
+    takes_images = is_multimodal(config)
+    config = text_part(config)
+    task = learned_task(steps)
+    tags = ["tapered"]
+    if is_tapered(config) and config.dwa_period:
+        tags.append("denseformer")
+    pipeline = "image-text-to-text" if takes_images else "text-generation"
+    metadata = ModelCardData(library_name="transformers", pipeline_tag=pipeline, tags=tags, **origin.metadata)
+    if use is None:
+        use = fenced(MULTIMODAL_EXAMPLE if takes_images else text_example(is_tapered(config), is_chat, task), "python")
+
+    sections = [f"---\n{metadata.to_yaml()}\n---", f"# {_title(config, steps)}", _summary(config, steps, task)]
+    sections += ["## Use", use]
+    if is_tapered(config):
+        sections += _shape(config)
+    sections += [
         "## How it was made",
         "Each step starts from the one before, and its figures are for the weights as it saved them. "
         f"`{HISTORY}` has the same as data.",
-        *(part for number, step in enumerate(steps, 1) for part in _step(number, step)),
-        "## Licence",
-        _licence(origin) + (_code_licence(config) if is_tapered else ""),
     ]
+    for number, step in enumerate(steps, 1):
+        sections += _step(number, step)
+    sections += ["## Licence", _licence(origin) + _code_licence(config)]
     return with_name("\n\n".join(sections) + "\n", public_name(Path(name)))
 
 
 def _title(config: PreTrainedConfig, steps: Sequence[Step]) -> str:
-    first, deeds = steps[0], []
+    first = steps[0]
     if first.options.get("from_scratch") or "name" not in first.source:
         subject = f"A {config.model_type.removeprefix('tapered_')} model"
     else:
         subject = _plain(first.source["name"].rpartition("/")[2])
-    for step in steps:
-        before, after = (step.figures.get(f"parameters_{when}", 0) for when in ("before", "after"))
-        if step.command == "train":
-            deeds.append("trained from scratch" if step.options.get("from_scratch") else "fine-tuned")
-        elif step.command == "convert" and step.changes_outputs:
-            deeds.append("shrunk" if after < before else "healed" if step.options.get("heal_tokens") else "reshaped")
-    deeds += ["with early exits"] * bool(getattr(config, "exit_lens", False) or _trained_sampler(config))
-    deeds += ["with DWA"] * bool(getattr(config, "dwa_period", None))
+    deeds = [deed for deed in map(_deed, steps) if deed]
+    if getattr(config, "exit_lens", False) or _trained_sampler(config):
+        deeds.append("with early exits")
+    if getattr(config, "dwa_period", None):
+        deeds.append("with DWA")
     title = ", ".join([subject, *dict.fromkeys(deeds)])
-    if not (count := steps[-1].figures.get("parameters_after")):
-        return title
-    unit, size = next((unit, size) for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3), ("", 1)) if count >= size)
-    return f"{title} ({count / size:.3g}{unit} parameters)"
+    count = steps[-1].figures.get("parameters_after", 0)
+    for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3), ("", 1)):
+        if count >= size:
+            return f"{title} ({count / size:.3g}{unit} parameters)"
+    return title
+
+
+def _deed(step: Step) -> str | None:
+    if step.command == "train":
+        return "trained from scratch" if step.options.get("from_scratch") else "fine-tuned"
+    if step.command != "convert" or not step.changes_outputs:
+        return None
+    if step.figures.get("parameters_after", 0) < step.figures.get("parameters_before", 0):
+        return "shrunk"
+    return "healed" if step.options.get("heal_tokens") else "reshaped"
 
 
 def _trained_sampler(config: PreTrainedConfig) -> bool:
@@ -113,10 +106,10 @@ def _trained_sampler(config: PreTrainedConfig) -> bool:
 
 
 def _summary(config: PreTrainedConfig, steps: Sequence[Step], task: dict[str, Any] | None) -> str:
-    if hasattr(config, "widths"):
+    if is_tapered(config):
         packages = "".join(f"{_plain(name)}, " for name in config.family.requires)
         lines = [
-            f"A decoder of {config.num_hidden_layers} layers, with the MLP widths below. It carries its own code, so "
+            f"A decoder of {config.num_hidden_layers} layers, with the shape below. It carries its own code, so "
             f"it needs only {packages}torch and transformers 5.17 or later."
         ]
     else:
@@ -135,30 +128,34 @@ def _summary(config: PreTrainedConfig, steps: Sequence[Step], task: dict[str, An
 
 def _shape(config: PreTrainedConfig) -> list[str]:
     dwa = f"dilation {config.dwa_dilation}, period {config.dwa_period}" if config.dwa_period else "off"
-    sampler = f"{config.depth_sampler}{', not yet trained with' * config.depth_sampler_unused}"
+    sampler = str(config.depth_sampler or "off")
+    if config.depth_sampler and config.depth_sampler_unused:
+        sampler += ", not yet trained with"
     exits = "Pass `exit_depth=k` to a call or to `generate` to stop after k layers."
     if not config.exit_lens and not _trained_sampler(config):
         exits += " No early exit of this model was trained or fitted, so expect them to predict badly."
-    return [
-        "## Shape",
-        "| setting | value |\n| --- | --- |\n"
-        f"| MLP widths | {', '.join(map(str, config.widths))} |\n"
-        f"| depth-weighted averaging (DWA) | {dwa} |\n"
-        f"| depth sampler | {sampler if config.depth_sampler else 'off'} |\n"
-        f"| exit lens | {'on' if config.exit_lens else 'off'} |\n"
-        f"| default exit depth | {config.exit_depth or config.num_hidden_layers} |",
-        exits,
-    ]
+    settings = {"MLP widths": ", ".join(map(str, config.widths))}
+    if config.kv_heads_per_layer is not None:
+        settings["key-value heads"] = ", ".join(map(str, config.kv_heads_per_layer))
+    settings["depth-weighted averaging (DWA)"] = dwa
+    settings["depth sampler"] = sampler
+    settings["exit lens"] = "on" if config.exit_lens else "off"
+    settings["default exit depth"] = str(config.exit_depth or config.num_hidden_layers)
+    rows = ["| setting | value |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in settings.items())]
+    return ["## Shape", "\n".join(rows), exits]
 
 
 def _step(number: int, step: Step) -> list[str]:
     parts = [f"### {number}. {_HEADINGS.get(step.command) or _plain(step.command)}"]
-    parts += [fenced(step.command_line(), "bash")] if step.source or step.typed else []
+    if step.source or step.typed:
+        parts.append(fenced(step.command_line(), "bash"))
     for entry in (entry for entry in step.data if "tokens" in entry):
         rows = f"{entry['rows']:,} rows and " if entry["rows"] else ""
         verb = "It read" if entry["role"] == "data" else "It was scored on"
         parts.append(f"{verb} {rows}{entry['tokens']:,} tokens of {_plain(', '.join(entry['names']))}.")
-    return [*parts, *([fenced(step.results)] if step.results else []), *map(_plain, step.notes)]
+    if step.results:
+        parts.append(fenced(step.results))
+    return parts + [_plain(note) for note in step.notes]
 
 
 def _licence(origin: Origin) -> str:
@@ -166,32 +163,18 @@ def _licence(origin: Origin) -> str:
     files = ", ".join(file.name for file in origin.legal_files)
     if not named and not files:
         return "No licence came with the weights."
-    return (
-        f"The source's licence applies to the weights: {_plain('; see '.join(map(str, filter(None, (named, files)))))}."
-    )
+    where = "; see ".join(str(part) for part in (named, files) if part)
+    return f"The source's licence applies to the weights: {_plain(where)}."
 
 
 def _code_licence(config: PreTrainedConfig) -> str:
-    own = ", except for the architecture's own, whose names start with `own_`" * (config.family.kind == "registered")
-    return f" The Python files are under Apache-2.0{own}."
-
-
-def _example(remote_code: bool, is_chat: bool, is_task: bool) -> str:
-    trust = ", trust_remote_code=True" if remote_code else ""
-    text = "What is the capital of France?" if is_chat else "The capital of France is"
-    prompt = '"..."  # a request, written as in the rows of its task' if is_task else f'"{text}"'
-    chat = """chat = [{"role": "user", "content": prompt}]
-inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
-    return f"""\
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-name = ""  # the folder or Hub name
-tokenizer = AutoTokenizer.from_pretrained(name{trust})
-model = AutoModelForCausalLM.from_pretrained(name{trust})
-
-prompt = {prompt}
-{chat if is_chat else 'inputs = tokenizer(prompt, return_tensors="pt")'}
-print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0]))"""
+    if not is_tapered(config):
+        return ""
+    if config.family.kind == "registered":
+        return (
+            " The Python files are under Apache-2.0, except for the architecture's own, whose names start with `own_`."
+        )
+    return " The Python files are under Apache-2.0."
 
 
 def describe_call(function: str, *args: object, **options: object) -> str:

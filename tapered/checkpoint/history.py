@@ -5,10 +5,12 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
 from .. import __version__
@@ -20,10 +22,19 @@ from .repository import HUB_NAME, Repository, read_json
 _VERSION = 1
 _UNRECORDED = re.compile(r"(eval_)?data|run_name|project|(hub|trackio)_\w+|\w+_dir")
 _DATA_FLAGS = {
-    "data": {"names": "--data", "text_columns": "--text-column", "config": "--data-config", "split": "--data-split"}
-    | {"max_tokens": "--max-tokens"},
-    "eval_data": {"names": "--eval-data", "text_columns": "--eval-text-column", "config": "--eval-config"}
-    | {"split": "--eval-split"},
+    "data": {
+        "names": "--data",
+        "text_columns": "--text-column",
+        "config": "--data-config",
+        "split": "--data-split",
+        "max_tokens": "--max-tokens",
+    },
+    "eval_data": {
+        "names": "--eval-data",
+        "text_columns": "--eval-text-column",
+        "config": "--eval-config",
+        "split": "--eval-split",
+    },
 }
 
 
@@ -40,9 +51,10 @@ class Step:
     notes: list[str] = field(default_factory=list)
     changes_outputs: bool = True
     typed: str | None = None  # the caller's own words for the command
-    weights: str | None = None
+    weights: str | None = None  # a digest of each tensor's start, which is all that earlier releases kept
     legal_files: list[str] = field(default_factory=list)
     version: str | None = __version__
+    all_weights: str | None = None  # a digest of every value
 
     @classmethod
     def of(cls, command: str, source: Repository, options: dict[str, Any], typed: str | None = None) -> "Step":
@@ -61,21 +73,58 @@ class Step:
         entry = {"role": role, "names": names} | {name: value for name, value in how.items() if value}
         self.data.append(entry | (reading.facts() if reading else {}))
 
+    def job(self, *data: DataLike | None) -> dict[str, Any]:
+        """What was asked for, by which one run is told from another."""
+        names = [None if each is None else str(Data.of(each)) for each in data]
+        return {"command": self.command, "source": self.source, "options": self.options, "data": names}
+
+    def describes(self, folder: Path) -> bool:
+        """Whether the weights in `folder` are those that this step saved, as far as it recorded them."""
+        if self.all_weights is not None:
+            return self.all_weights == tensors_digest(_saved_tensors(folder))
+        return self.weights in (None, _digest_of_starts(folder))
+
+    def record_weights(self, folder: Path) -> None:
+        """Note the weights in `folder` as this step's."""
+        self.weights = _digest_of_starts(folder)
+        self.all_weights = tensors_digest(_saved_tensors(folder))
+
     def command_line(self) -> str:
+        """The command that does this step again."""
+        if self.typed:
+            return self.typed
         words = ["tapered", self.command, self.source.get("name", "MODEL"), "OUT"]
         for name in ("revision", "subfolder"):
-            words += [f"--{name}", self.source[name]] if name in self.source else []
+            if name in self.source:
+                words += [f"--{name}", self.source[name]]
         for entry in self.data:
             for name, flag in _DATA_FLAGS[entry["role"]].items():
                 values = entry.get(name, [])
-                words += [
-                    word for value in (values if isinstance(values, list) else [values]) for word in (flag, value)
-                ]
+                for value in values if isinstance(values, list) else [values]:
+                    words += [flag, value]
         for name, value in self.options.items():
-            flag = f"--{name.replace('_', '-')}"  # Trainer's options take either spelling
-            shown = ",".join(map(str, value)) if isinstance(value, list) else value
-            words += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else shown]
-        return self.typed or shlex.join(map(str, words))
+            words += _option_words(name, value)
+        return shlex.join(map(str, words))
+
+
+def _option_words(name: str, value: Any) -> list[Any]:
+    if name == "template_options":
+        return [word for key, item in value.items() for word in ("--template-option", f"{key}={json.dumps(item)}")]
+    flag = f"--{name.replace('_', '-')}"  # Trainer's options take either spelling
+    if value is True:
+        return [flag]
+    if isinstance(value, dict):
+        return [flag, json.dumps(value)]
+    return [flag, ",".join(map(str, value)) if isinstance(value, list) else value]
+
+
+def learned_task(steps: Sequence[Step]) -> dict[str, Any] | None:
+    """The facts of the last data whose answers the model was made to give."""
+    for step in reversed(steps):
+        for entry in step.data:
+            if step.changes_outputs and entry["role"] == "data" and entry.get("answers_only"):
+                return entry
+    return None
 
 
 def _is_name(value: object) -> bool:
@@ -85,8 +134,10 @@ def _is_name(value: object) -> bool:
 def public_name(name: Any) -> str:
     """A Hub name whole, and of a path only the last part."""
     is_hub_name = isinstance(name, str) and re.fullmatch(HUB_NAME, name) and not os.path.exists(name)
+    if is_hub_name:
+        return name
     path = Path(os.path.abspath(name))
-    return name if is_hub_name else "~" if path == Path.home() else path.name
+    return "~" if path == Path.home() else path.name
 
 
 def public_value(name: str, value: Any) -> Any:
@@ -109,15 +160,28 @@ def describe_source(source: Repository) -> dict[str, Any]:
     return {name: value for name, value in known.items() if value is not None}
 
 
-def weights_digest(folder: Path) -> str:
-    """From the start of each tensor, so it is quick, and is the same however the files are split."""
-    starts = []
+def tensors_digest(tensors: Iterable[torch.Tensor]) -> str:
+    """From every value. It is the same in whatever order, and under whatever names, the tensors come."""
+    digests = []
+    for tensor in tensors:
+        digest = hashlib.sha256(str(list(tensor.shape)).encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digests.append(digest.digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def _saved_tensors(folder: Path) -> Iterator[torch.Tensor]:
     for name in matching(WEIGHTS, file_names(folder)):
         if name.endswith(".safetensors"):
             with safe_open(folder / name, "pt") as file:
-                for tensor in map(file.get_slice, file.keys()):
-                    start = (tensor[:1] if tensor.get_shape() else tensor[...]).flatten()[:64]
-                    starts.append(str(tensor.get_shape()).encode() + start.float().numpy().tobytes())
+                yield from map(file.get_tensor, file.keys())
+
+
+def _digest_of_starts(folder: Path) -> str:
+    starts = []
+    for tensor in _saved_tensors(folder):
+        first_row = tensor[:1] if tensor.ndim else tensor
+        starts.append(str(list(tensor.shape)).encode() + first_row.flatten()[:64].float().numpy().tobytes())
     return hashlib.sha256(b"".join(sorted(starts))).hexdigest()[:16]
 
 

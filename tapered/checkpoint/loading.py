@@ -1,7 +1,6 @@
 """Reads stock and tapered checkpoints with this package's classes. Remote code runs only if asked."""
 
 import contextlib
-import hashlib
 import pickle
 import re
 import warnings
@@ -16,10 +15,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Config, Model, Name, Tokenizer
-from ..configuration.tapering import as_tapered_config
 from ..errors import TaperedError, check_count, first_line
+from ..families.configs import is_multimodal, text_part
 from ..families.detecting.multimodal import head_class
-from ..families.lookup import family_of, is_multimodal, text_part
+from ..families.lookup import as_tapered_config, family_of
 from ..families.registered.registering import registered_family
 from ..modeling.configuration_tapered import check_format_version
 from ..progress import quiet
@@ -37,6 +36,7 @@ from .contents import (
     file_names,
     matching,
 )
+from .history import tensors_digest
 from .remote_code import needs_remote_code, remote_config
 from .repository import Repository, read_json
 from .stacking import stacked_weights
@@ -56,14 +56,16 @@ def read_config(
             files.fetch_weights()  # which names the adapter
         raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
     fields = read_json(path)
-    config = (
-        remote_config(files, fields, trust_remote_code) if needs_remote_code(fields) else _known_config(files, fields)
-    )
+    if needs_remote_code(fields):
+        config = remote_config(files, fields, trust_remote_code)
+    else:
+        config = _known_config(files, fields)
     check_config(config, may_be_quantised)
     if is_multimodal(config) and "tie_word_embeddings" not in fields:  # then, as in Mistral 3, the default can be wrong
         has_head = any(name.endswith("lm_head.weight") for name in files.tensor_names())
-        for part in (config, config.text_config) if has_head else ():
-            part.tie_word_embeddings = False
+        if has_head:
+            config.tie_word_embeddings = False
+            config.text_config.tie_word_embeddings = False
     text = text_part(config)
     if not -text.vocab_size <= (getattr(text, "pad_token_id", None) or 0) < text.vocab_size:
         raise TaperedError(f"The config of {files} has a pad_token_id beyond its vocab_size. Correct {CONFIG}.")
@@ -92,18 +94,24 @@ def chosen_depth(config: Config, depth: object) -> int:
 
 
 def check_config(config: PreTrainedConfig, may_be_quantised: bool = False) -> None:
-    fields = config.to_dict() | ({"quantization_config": None} if may_be_quantised else {})
+    """Refuse a config that no command can work on."""
+    fields = config.to_dict()
+    if may_be_quantised:
+        for part in (fields, fields.get("text_config") or {}):
+            part.pop("quantization_config", None)
     check_supported(fields, is_registered=registered_family(config) is not None)
 
 
 def check_supported(fields: dict[str, Any], is_registered: bool = False) -> None:
+    """The same for a config's fields."""
+    text_fields = fields.get("text_config") or fields
     if needs_remote_code(fields) and not is_registered:
         raise TaperedError("This model has remote code (auto_map). Give its classes to tapered.register_family first.")
-    if fields.get("quantization_config"):
+    if fields.get("quantization_config") or text_fields.get("quantization_config"):
         raise TaperedError("This checkpoint is quantised. Use the original weights, and quantise the result.")
     if not is_registered:
         family_of(fields)
-    check_format_version(fields.get("text_config") or fields)
+    check_format_version(text_fields)
 
 
 def load_tokenizer(name: Name | Repository, config: PreTrainedConfig | None = None) -> Tokenizer:
@@ -124,7 +132,8 @@ def load_tokenizer(name: Name | Repository, config: PreTrainedConfig | None = No
 
 def find_tokenizer(name: Name) -> Tokenizer | None:
     """The checkpoint's tokenizer, or `None` if it was saved without one."""
-    return load_tokenizer(files) if has_tokenizer(files := Repository(name)) else None
+    files = Repository(name)
+    return load_tokenizer(files) if has_tokenizer(files) else None
 
 
 def has_tokenizer(name: Name | Repository) -> bool:
@@ -160,7 +169,8 @@ def load_as_saved(
     In the checkpoint's own dtype, the weights stay memory-mapped from their files and take no memory of their own.
     A tensor that the model does not use gives a warning, or with `whole` an error.
     """
-    files, fix = Repository.of(name), "Download or save the checkpoint again."
+    files = Repository.of(name)
+    fix = "Download or save the checkpoint again."
     config = config or read_config(files)
     for path in files.fetch(GENERATION, decisive=[GENERATION]).values():
         read_json(path)
@@ -168,7 +178,8 @@ def load_as_saved(
     if getattr(config, "quantization_config", None) and not is_multimodal(config):  # it cannot be rebuilt afterwards
         config = as_tapered_config(config)
     loader = head_class(config) if is_multimodal(config) else AutoModelForCausalLM
-    if (weights := stacks and _with_stacked_experts(files, config, stacks)) and not is_multimodal(config):
+    weights = None if stacks is None else _with_stacked_experts(files, stacks)
+    if weights and not is_multimodal(config):
         loader = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     try:
         with quiet():
@@ -192,13 +203,14 @@ def load_as_saved(
         raise TaperedError(
             f"Cannot build the model of {files}. {cause} Check its {CONFIG} and {GENERATION}."
         ) from error
-    if faulty := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
+    faulty = sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"])
+    if faulty:
         raise TaperedError(f"{len(faulty)} weights of {files} are missing or misshapen, such as {faulty[0]}. {fix}")
-    if problem := _left_behind(model, files, report["unexpected_keys"]):
-        if whole:
-            raise TaperedError(problem)
-        warnings.warn(problem, stacklevel=2)
-    if whole and (note := passed_over(model, files)):
+    problem = _left_behind(model, files, report["unexpected_keys"])
+    if problem and whole:
+        raise TaperedError(problem)
+    note = passed_over(model, files) if whole else problem
+    if note:
         warnings.warn(note, stacklevel=2)
     model.name_or_path = files.name
     if weights and (files.folder / GENERATION).exists():
@@ -206,7 +218,7 @@ def load_as_saved(
     return model
 
 
-def _with_stacked_experts(files: Repository, config: PreTrainedConfig, folder: Path) -> dict[str, torch.Tensor] | None:
+def _with_stacked_experts(files: Repository, folder: Path) -> dict[str, torch.Tensor] | None:
     names = [name for name in matching(WEIGHTS, file_names(files.folder)) if name.endswith(".safetensors")]
     names = [WEIGHT_ENTRIES[0]] if WEIGHT_ENTRIES[0] in names else names
     return stacked_weights([files.folder / name for name in names], folder)
@@ -214,19 +226,19 @@ def _with_stacked_experts(files: Repository, config: PreTrainedConfig, folder: P
 
 def passed_over(model: PreTrainedModel, files: Repository) -> str | None:
     """Names the tensors that transformers knows and does not load, such as a layer that predicts further tokens."""
-    patterns, used = (
-        model._keys_to_ignore_on_load_unexpected or (),
-        {*model.state_dict(), *model.base_model.state_dict()},
-    )
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    used = {*model.state_dict(), *model.base_model.state_dict()}
     known = (key for key in files.tensor_names() if any(re.search(pattern, key) for pattern in patterns))
-    if unused := [key for key in known if key not in used and not re.fullmatch(_RECOMPUTED, key)]:
+    unused = [key for key in known if key not in used and not re.fullmatch(_RECOMPUTED, key)]
+    if unused:
         return f"{len(unused)} tensors that transformers does not load are left out, such as {min(unused)}."
     return None
 
 
 def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable[str]) -> str | None:
     """What the files hold and the config does not describe."""
-    if unused := {key for key in unexpected if not re.fullmatch(_RECOMPUTED, key)}:
+    unused = {key for key in unexpected if not re.fullmatch(_RECOMPUTED, key)}
+    if unused:
         return (
             f"{len(unused)} tensors of {files} have no place in the model, such as {min(unused)}. Correct {CONFIG}, "
             "or to drop them on purpose, load the model with transformers and save it."
@@ -240,9 +252,8 @@ def _left_behind(model: PreTrainedModel, files: Repository, unexpected: Iterable
 
 
 def fingerprint(model: Model) -> str:
-    """Tells one model's weights from another's, by the start of each tensor."""
-    starts = (weight.detach().flatten()[:64].float().numpy().tobytes() for weight in model.parameters())
-    return hashlib.sha256(b"".join(starts)).hexdigest()
+    """Tells one model's weights from another's."""
+    return tensors_digest(model.parameters())
 
 
 # Release 0.1 offered these here.

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import ModelCard
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from ..aliases import Name
 from ..errors import TaperedError
 from .contents import CARD, HISTORY, LEGAL
-from .history import Step, describe_source, history_from_card, read_history, weights_digest
+from .history import Step, describe_source, history_from_card, read_history
 from .repository import Repository
 
 _INHERITED_METADATA = r"license(_name|_link)?|language|extra_gated_\w+"
@@ -35,18 +35,23 @@ class Origin:
         for at_root in (True, False):  # a repository's licence covers its subfolders, unless they have their own
             papers = {name.casefold(): path for name, path in source.fetch(_PAPERS, at_root=at_root).items()}
             card, fields = _read_card(papers.get(CARD.casefold()))
-            metadata |= {key: value for key, value in fields.items() if re.fullmatch(_INHERITED_METADATA, key)}
+            metadata |= {
+                key: value
+                for key, value in fields.items()
+                if re.fullmatch(_INHERITED_METADATA, str(key)) and value is not None
+            }
             legal |= source.fetch(LEGAL, at_root=at_root)
         steps = read_history(papers[HISTORY]) if HISTORY in papers else history_from_card(card)
         # A local card's own base_model names the model before it, so only a source read from the Hub is trusted.
         sources = [*(step.source for step in steps), describe_source(source)]
-        if on_hub := [known["name"] for known in sources if known.get("is_on_hub")]:
+        on_hub = [known["name"] for known in sources if known.get("is_on_hub")]
+        if on_hub:
             metadata["base_model"] = on_hub[-1]
         return cls(metadata, tuple(legal.values()), tuple(steps))
 
     def steps_to(self, folder: Path, is_tapered: bool) -> list[Step]:
         """The recorded steps, and one more if the weights in `folder` are not those that the last of them saved."""
-        if self.steps and self.steps[-1].weights not in (None, weights_digest(folder)):
+        if self.steps and not self.steps[-1].describes(folder):
             note = "The weights were changed by other means, so the figures above no longer describe them."
         elif is_tapered and not self.steps:
             note = "The source was a tapered model with no recorded history. What it had already lost is not known."
@@ -60,8 +65,12 @@ class Origin:
 
 
 def _read_card(path: Path | None) -> tuple[str, dict[str, Any]]:
+    """Its text and its metadata. `ModelCard` would also check parts that are not inherited, such as its results."""
+    if path is None:
+        return "", {}
     try:
-        text = "" if path is None else path.read_text(encoding="utf-8-sig")
-        return text, ModelCard(text).data.to_dict() if text.lstrip().startswith("---") else {}
-    except (ValueError, yaml.YAMLError) as error:
+        text = path.read_text(encoding="utf-8-sig")
+        block = REGEX_YAML_BLOCK.search(text)
+        return text, dict(yaml.safe_load(block[2]) or {}) if block else {}
+    except (ValueError, TypeError, yaml.YAMLError) as error:
         raise TaperedError(f"Cannot read the licence from the metadata in {path}. Make it UTF-8 YAML.") from error

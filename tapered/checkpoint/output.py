@@ -4,12 +4,14 @@ import contextlib
 import filecmp
 import gc
 import itertools
+import json
 import os
 import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -21,6 +23,7 @@ SHARD_SIZE = "5GB"
 JOB = ".job.json"  # marks a folder as a training run's
 KEEP = "resume"  # a work folder that holds a folder of this name outlives a failure
 _WHOLE = "finished"  # and so does one that holds a whole result, under this name
+_WHOLE_JOB = "finished.json"  # what was asked of the run that left it
 _INNER_WORK = ".tapered.partial"
 
 
@@ -39,7 +42,10 @@ def check_output(out: Name, inputs: Iterable[Name], overwrite: bool, is_file: bo
             raise TaperedError(f"The output {out} exists, and is no GGUF file to replace. Choose another output.")
         if not overwrite and not (work_folder(path) / _WHOLE).exists():
             _refuse_if_used(path, out)
-    for folder in {existing_parent(work_folder(path)), *([path] if path.is_dir() else [])}:
+    written_to = [existing_parent(work_folder(path))]
+    if path.is_dir():
+        written_to.append(path)
+    for folder in written_to:
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise TaperedError(f"Cannot write {out}: {folder} is not a writable folder. Choose another output.")
     return path
@@ -67,12 +73,15 @@ def work_folder(out: Path) -> Path:
 
 
 @contextlib.contextmanager
-def staged(out: Path, overwrite: bool, is_resumed: bool = False) -> Iterator[Path]:
+def staged(out: Path, overwrite: bool, is_resumed: bool = False, job: dict[str, Any] | None = None) -> Iterator[Path]:
     """Lock `out`, and yield a path to write to in a hidden work folder. On success that becomes `out`.
 
     In a folder that exists it replaces the files of the same names, and if it is a checkpoint, an earlier one's.
+    `job` says what was asked for, so that a result which an earlier run left is not taken for this one's.
     """
-    work, new_parents = work_folder(out), [parent for parent in out.parents if not parent.exists()]
+    work = work_folder(out)
+    new_parents = [parent for parent in out.parents if not parent.exists()]
+    asked = json.dumps(job, sort_keys=True)
     work.mkdir(parents=True, exist_ok=True)
     lock = FileLock(work / "lock")
     try:
@@ -82,8 +91,14 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False) -> Iterator[Pat
     result = work / "result"
     try:
         if (work / _WHOLE).exists():
+            is_same_job = (work / _WHOLE_JOB).is_file() and (work / _WHOLE_JOB).read_text() == asked
             _move_in(work / _WHOLE, out)
             remove(work / KEEP)
+            if not is_same_job and (is_resumed or not overwrite):
+                raise TaperedError(
+                    f"An earlier run with other options had finished, and its result is now in {out}. "
+                    "For these options, choose another output, or pass --overwrite."
+                )
             if is_resumed or not overwrite:
                 raise TaperedError(f"An earlier run had finished, and its result is now in {out}. Use it.")
         if not overwrite:
@@ -93,6 +108,7 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False) -> Iterator[Pat
         if not overwrite and _holds_anything(out):
             aside = result.rename(work.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
             raise TaperedError(f"Something else wrote to {out} meanwhile, so the result is in {aside}. Use it there.")
+        (work / _WHOLE_JOB).write_text(asked)
         result.rename(work / _WHOLE)
         try:
             _move_in(work / _WHOLE, out)
@@ -113,7 +129,7 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False) -> Iterator[Pat
 
 
 def _move_in(result: Path, out: Path) -> None:
-    """The config goes first and comes last, so that no mixture of two checkpoints loads.
+    """The old config is removed first, and the new one put in last, so that no mixture of two checkpoints loads.
 
     `result` stays whole until the end, so after a kill this can simply be done again.
     """
@@ -126,7 +142,8 @@ def _move_in(result: Path, out: Path) -> None:
     for file in sorted(files, key=lambda file: file == Path(CONFIG)):
         (out / file).parent.mkdir(exist_ok=True)
         (out / file).unlink(missing_ok=True)  # a copy between disks would write through a link
-        remove(twin := result.with_name("moving"))
+        twin = result.with_name("moving")
+        remove(twin)
         try:
             os.link(result / file, twin)
         except OSError:  # a file system with no hard links
@@ -143,7 +160,8 @@ def _make_room(result: Path, out: Path) -> None:
     stale_legal = matching(LEGAL, old) if is_checkpoint and HISTORY not in old else ()  # from an unknown source
     for name in sorted({*loaded_files(old), *stale_legal, *set(old) & set(new)} - ours):
         if name not in new or not filecmp.cmp(out / name, result / name, shallow=False):
-            aside = next(path for n in itertools.count(1) if not (path := out / f"{name}.{n}.old").exists())
+            candidates = (out / f"{name}.{number}.old" for number in itertools.count(1))
+            aside = next(path for path in candidates if not path.exists())
             (out / name).rename(aside)
             print(f"{name} was in the way, and is kept as {aside.name}.", file=sys.stderr)
     for name in sorted({*ours, JOB}, key=lambda name: (name != CONFIG, name == HISTORY)):
@@ -151,8 +169,9 @@ def _make_room(result: Path, out: Path) -> None:
 
 
 def _clear(work: Path) -> None:
+    kept = [KEEP, "lock", _WHOLE, _WHOLE_JOB] if (work / _WHOLE).exists() else [KEEP, "lock"]
     for entry in work.iterdir():
-        if entry.name not in (KEEP, _WHOLE, "lock"):
+        if entry.name not in kept:
             remove(entry)
 
 

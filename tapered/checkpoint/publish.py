@@ -16,7 +16,7 @@ from ..aliases import Name
 from ..errors import TaperedError, first_line
 from .card import with_name
 from .contents import ADAPTER_CONFIG, CARD, CONFIG, HISTORY, checkpoint_files, file_names, loaded_files, recorded_papers
-from .history import public_name, read_history, weights_digest
+from .history import public_name, read_history
 from .loading import load_model, read_config
 from .repository import read_json
 
@@ -82,7 +82,8 @@ def push(folder: Name, repo: str, private: bool = False, trust_remote_code: bool
     files = sorted(checkpoint_files(file_names(folder)))
     _check_checkpoint(folder, files, trust_remote_code)
     tops = {name.partition("/")[0] for name in files}
-    if others := sorted(entry.name for entry in folder.glob("[!.]*") if entry.name not in tops):
+    others = sorted(entry.name for entry in folder.glob("[!.]*") if entry.name not in tops)
+    if others:
         print(f"Not uploaded, as no part of a checkpoint: {', '.join(others)[:300]}", file=sys.stderr)
 
     api, url = HfApi(), open_repository(repo, private)
@@ -102,7 +103,7 @@ def _check_checkpoint(folder: Path, files: list[str], trust_remote_code: bool) -
         config = read_config(folder, trust_remote_code=trust_remote_code)
         if ADAPTER_CONFIG not in files:
             load_model(folder, config=config)
-    if steps and steps[-1].weights != weights_digest(folder):
+    if steps and not steps[-1].describes(folder):
         warnings.warn(
             f"The weights in {folder} changed after its card was written, so its figures are stale. For a card that "
             "says so, push the result of `tapered convert --schedule keep`.",
@@ -119,9 +120,13 @@ def _explained(problem: str, fix: str) -> Iterator[None]:
 
 
 def _content(file: Path, repo: str) -> Path | bytes:
-    if file.name == ADAPTER_CONFIG and (base := (fields := read_json(file)).get("base_model_name_or_path")):
-        return json.dumps(fields | {"base_model_name_or_path": public_name(base)}, indent=2).encode()
-    return with_name(file.read_text(encoding="utf-8-sig"), repo).encode() if file.name == CARD else file
+    if file.name == CARD:
+        return with_name(file.read_text(encoding="utf-8-sig"), repo).encode()
+    fields = read_json(file) if file.name == ADAPTER_CONFIG else {}
+    if fields.get("base_model_name_or_path"):
+        fields["base_model_name_or_path"] = public_name(fields["base_model_name_or_path"])
+        return json.dumps(fields, indent=2).encode()
+    return file
 
 
 def _earlier_checkpoint(api: HfApi, repo: str) -> set[str]:

@@ -9,10 +9,12 @@ from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import TaperedError, first_line
-from ..families.lookup import config_class, is_registered
+from ..families.configs import config_class, is_tapered
+from ..families.detecting.layout import Classes
 from ..families.registered.bundling import FAMILY_MODULE
-from ..families.registered.contract import Classes, check_kinds
+from ..families.registered.contract import check_kinds
 from ..families.registered.registering import KNOWN, check_model_type, new_family, registered_family
+from ..families.registration import is_registered
 from ..modeling.configuration_tapered import check_format_version
 from .contents import CONFIG, REGISTERED_CODE, matching
 from .repository import Repository
@@ -30,14 +32,16 @@ def needs_remote_code(fields: dict[str, Any]) -> bool:
 def remote_config(files: Repository, fields: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
     """For `fields` that need remote code. The family is known from then on."""
     check_format_version(fields)
-    model_type, folder = str(fields.get("model_type")), files.folder.parent if files.folder.is_file() else files.folder
+    model_type = str(fields.get("model_type"))
+    folder = files.folder.parent if files.folder.is_file() else files.folder
     files.fetch(r"[^/]+\.py" if trust_remote_code else REGISTERED_CODE, decisive=())
-    alike = (family for family in KNOWN[::-1] if model_type == f"tapered_{family.model_type}")
-    if family := next((family for family in alike if _ships(folder, family)), None):
-        return _built(config_class(family), fields, files)
+    for family in reversed(KNOWN):
+        if model_type == f"tapered_{family.model_type}" and _ships(folder, family):
+            return _built(config_class(family), fields, files)
     if trust_remote_code:
         return _trusted(folder, fields, files)
-    is_taken = model_type.startswith("tapered_") and is_registered(name := model_type.removeprefix("tapered_"))
+    name = model_type.removeprefix("tapered_")
+    is_taken = name != model_type and is_registered(name)
     other = f", which is not that of the registered {name}" if is_taken else ""
     raise TaperedError(
         f"{files} needs its remote code (auto_map in {CONFIG}){other}. If you trust that, give --trust-remote-code."
@@ -55,15 +59,16 @@ def _ships(folder: Path, family: Any) -> bool:
 
 def _trusted(folder: Path, fields: dict[str, Any], files: Repository) -> PreTrainedConfig:
     config = _built(_class_for("AutoConfig", folder, fields), fields, files)
-    if (family := registered_family(config)) is not None:  # it is tapered, or its module registers it
-        return _built(config_class(family), fields, files) if hasattr(config, "widths") else config
+    family = registered_family(config)
+    if family is not None:  # it is tapered, or its module registers it
+        return _built(config_class(family), fields, files) if is_tapered(config) else config
     check_model_type(type(config))
     head = _class_for("AutoModelForCausalLM", folder, fields)
-    if "AutoModel" in fields["auto_map"] and (body := _class_for("AutoModel", folder, fields)) is not head:
-        classes = Classes(type(config), body, head)
-    else:
+    body = _class_for("AutoModel", folder, fields) if "AutoModel" in fields["auto_map"] else head
+    if body is head:
         with torch.device("meta"):
-            classes = Classes(type(config), type(head(config).base_model), head)
+            body = type(head(config).base_model)
+    classes = Classes(type(config), body, head)
     check_kinds(classes)
     new_family(classes, {}, config)
     return config
@@ -72,7 +77,8 @@ def _trusted(folder: Path, fields: dict[str, Any], files: Repository) -> PreTrai
 def _class_for(auto_class: str, folder: Path, fields: dict[str, Any]) -> Any:
     if auto_class not in fields["auto_map"]:
         raise TaperedError(f'The auto_map has no {auto_class}. Add it to {CONFIG}, as "module.Class".')
-    if (path := str(fields["auto_map"][auto_class])).rpartition("--")[2].count(".") != 1:
+    path = str(fields["auto_map"][auto_class])
+    if path.rpartition("--")[2].count(".") != 1:
         raise TaperedError(f'The auto_map has {path!r:.80}. Write "module.Class", for a module.py beside {CONFIG}.')
     try:
         return get_class_from_dynamic_module(path, str(folder))

@@ -166,3 +166,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise TaperedError(f"{path} holds no JSON object. Correct it.")
     return fields
+
+
+def update_json(path: Path, changes: dict[str, Any], removed: Collection[str] = ()) -> None:
+    """Change some entries of a JSON file, and keep the others."""
+    fields = {name: value for name, value in (read_json(path) | changes).items() if name not in removed}
+    path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

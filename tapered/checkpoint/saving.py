@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,21 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Name, Tokenizer
+from ..data import Reading
+from ..data.template_options import DATE, with_options
 from ..errors import TaperedError
+from ..families.configs import is_tapered
 from ..progress import progress, waiting
+from ..surgery.vocabulary import TOKEN_FIELDS
 from .card import draw_card
 from .contents import CARD, GENERATION, TOKENIZER, TOKENIZER_CONFIG
-from .history import Step, weights_digest, write_history
+from .history import Step, write_history
 from .loading import load_tokenizer, quiet
 from .origin import Origin
 from .output import SHARD_SIZE
-from .repository import Repository, read_json
+from .repository import Repository, read_json, update_json
 from .source import Source
+from .tokenizer_files import appends_tokens, stop_appending_tokens, write_template
 
 TEXT_ONLY = (
     "Only the text decoder changed, and no images or sound were used. The towers and projector are as they were."
@@ -64,12 +69,31 @@ class Writer:
     def __init__(
         self, source: Source | None, tokenizer: Tokenizer | None, tokenizer_files: Repository | None, name: Name
     ) -> None:
-        self.source, self.tokenizer, self.name = source, tokenizer, str(name)
+        self.source = source
+        self.tokenizer = tokenizer
+        self.name = str(name)
+        self.template_options: dict[str, Any] = {}
+        self.is_for_task = False
         self.origin = Origin() if source is None else source.origin
         self.copied = {} if tokenizer_files is None else tokenizer_files.fetch(TOKENIZER)
         self.is_tokenizer_new = tokenizer_files is None
         if source is not None:
             self.copied |= source.files.fetch(re.escape(GENERATION))
+
+    def adopt(self, reading: Reading | None, asked_options: Mapping[str, Any] | None) -> None:
+        """Make the saved tokenizer give a server the prompts that this data gave the model.
+
+        The template's options are written into it. The day of the run is not, unless it was asked for.
+        """
+        fixed = {} if reading is None else reading.template_options
+        self.template_options = {name: value for name, value in fixed.items() if name != DATE}
+        self.template_options |= asked_options or {}
+        self.is_for_task = reading is not None and reading.answers_only
+
+    def replace_tokenizer(self, tokenizer: Tokenizer, files: Repository) -> None:
+        """For a result whose vocabulary is not the source's."""
+        self.tokenizer = tokenizer
+        self.copied = {name: path for name, path in self.copied.items() if name == GENERATION} | files.fetch(TOKENIZER)
 
     def prepare(self, config: PreTrainedConfig) -> None:
         """What `add_tokenizer` does to the config, for a run that saves it along the way."""
@@ -79,7 +103,7 @@ class Writer:
     def write(self, model: PreTrainedModel, folder: Path, step: Step, amend: Callable[[], list[str]] = list) -> None:
         """`amend` may change the files before they are checked, and returns notes of that."""
         folder.mkdir(exist_ok=True)
-        if self.source is not None and self.source.is_multimodal and hasattr(model.config, "widths"):
+        if self.source is not None and self.source.is_multimodal and is_tapered(model.config):
             model = self.source.completed(model)
             step = replace(step, notes=[*step.notes, TEXT_ONLY])
         notes = self.add_tokenizer(folder, model.config)
@@ -91,8 +115,7 @@ class Writer:
         self.add_papers(folder, model.config, replace(step, notes=step.notes + notes))
 
     def add_tokenizer(self, folder: Path, config: PreTrainedConfig) -> list[str]:
-        """transformers picks a tokenizer's class partly by the model's type, which has changed. Where that would give
-        another tokenizer, the class is named: in `config` if the tokenizer's files leave it open, or else in them."""
+        """Copy the tokenizer's files, and return a note of each change that they needed."""
         for name, file in self.copied.items():
             if name != GENERATION:
                 (folder / name).parent.mkdir(exist_ok=True)
@@ -101,9 +124,26 @@ class Writer:
             return []
         if self.is_tokenizer_new:
             self.tokenizer.save_pretrained(folder)
+        notes = self._name_tokenizer_class(folder, config)
+        if self.template_options:
+            write_template(folder, with_options(self.tokenizer, self.template_options).chat_template)
+            options = [f"{name}={json.dumps(value)}" for name, value in self.template_options.items()]
+            notes.append(f"Its chat template has these options fixed: {', '.join(options)}.")
+        if self.is_for_task and appends_tokens(self.tokenizer):
+            stop_appending_tokens(folder)
+            notes.append("Its tokenizer no longer puts an end token after a text, since that would end each prompt.")
+        return notes
+
+    def _name_tokenizer_class(self, folder: Path, config: PreTrainedConfig) -> list[str]:
+        """transformers picks a tokenizer's class partly by the model's type, which has changed.
+
+        Where that would give another tokenizer, the class is named: in `config` if the tokenizer's files leave it open,
+        or else in them.
+        """
         if self._loads_alike(folder, config):
             return []
-        kind, settings = type(self.tokenizer).__name__, folder / TOKENIZER_CONFIG
+        kind = type(self.tokenizer).__name__
+        settings = folder / TOKENIZER_CONFIG
         given = settings.read_bytes() if settings.exists() and read_json(settings).get("tokenizer_class") else None
         if given:
             update_json(settings, {"tokenizer_class": kind})
@@ -126,26 +166,29 @@ class Writer:
         return False
 
     def add_generation_config(self, folder: Path, settings: GenerationConfig) -> None:
-        """The source's file. Only the end tokens can have changed, where the answers of a task end with another."""
-        if GENERATION in self.copied:
-            shutil.copyfile(self.copied[GENERATION], folder / GENERATION)
-            if read_json(folder / GENERATION).get("eos_token_id") != settings.eos_token_id:
-                update_json(folder / GENERATION, {"eos_token_id": settings.eos_token_id})
+        """The source's file. Only its tokens can have changed: by a task's end token, or by a trimmed vocabulary."""
+        if GENERATION not in self.copied:
+            return
+        shutil.copyfile(self.copied[GENERATION], folder / GENERATION)
+        saved = {"eos_token_id": None} | read_json(folder / GENERATION)
+        tokens = {name: getattr(settings, name, saved[name]) for name in saved if TOKEN_FIELDS.fullmatch(name)}
+        changed = {name: value for name, value in tokens.items() if value != saved[name]}
+        if changed:
+            update_json(folder / GENERATION, changed)
 
     def add_papers(self, folder: Path, config: PreTrainedConfig, step: Step, use: str | None = None) -> None:
-        earlier = [] if self.source is None else self.source.earlier_steps()
-        legal = [file.name for file in self.origin.legal_files]
-        notes = step.notes + ([self.source.left_out] if self.source and self.source.left_out else [])
-        steps = [*earlier, replace(step, notes=notes, weights=weights_digest(folder), legal_files=legal)]
+        """Write the history, the card and the licence. `use` is the card's example, if not the usual one."""
+        step = replace(step, notes=list(step.notes), legal_files=[file.name for file in self.origin.legal_files])
+        step.record_weights(folder)
+        steps = [step]
+        if self.source is not None:
+            steps = [*self.source.earlier_steps(), step]
+            if self.source.left_out:
+                step.notes.append(self.source.left_out)
         write_history(folder, steps)
         is_chat = bool(self.tokenizer is not None and self.tokenizer.chat_template)
         (folder / CARD).write_text(draw_card(self.name, config, self.origin, steps, is_chat, use), encoding="utf-8")
         self.origin.copy_legal_files(folder)
-
-
-def update_json(path: Path, changes: dict[str, Any], removed: Iterable[str] = ()) -> None:
-    fields = {name: value for name, value in (read_json(path) | changes).items() if name not in removed}
-    path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _behaviour(tokenizer: Tokenizer) -> tuple[Any, ...]:

@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
-from ..configuration.counting import empty_model, expert_layers
-from ..configuration.tapering import as_tapered_config
+from ..configuration.counting import empty_model
 from ..errors import TaperedError, first_line
-from ..families.lookup import is_multimodal, text_part
+from ..families.configs import expert_layers, is_multimodal, is_tapered, text_part
+from ..families.lookup import as_tapered_config
 from ..surgery.rebuilding import within
 from .contents import CONFIG, HISTORY
 from .history import Step, read_history
@@ -26,7 +26,7 @@ class Source:
     With `whole`, as for a command that writes a checkpoint, a tensor that the model does not use is an error.
     """
 
-    scratch: Path | None = None  # where a mixture's experts may be stacked, if not among the temporary files
+    scratch: Path | None = None  # for stacking a mixture's experts: a command's work folder, which its next run clears
     left_out: str | None = None
 
     def __init__(
@@ -39,19 +39,15 @@ class Source:
         may_be_quantised: bool = False,
         trust_remote_code: bool = False,
     ) -> None:
-        self.name, self.dtype, self.whole = name, dtype, whole
+        self.name = name
+        self.dtype = dtype
+        self.whole = whole
         self.files = Repository(name, revision, subfolder)
         self._saved_config = read_config(self.files, may_be_quantised, trust_remote_code)
         self.config = as_tapered_config(self._saved_config)
         try:
             empty_model(self.config)
-        except (
-            KeyError,
-            ValueError,
-            TypeError,
-            RuntimeError,
-            ArithmeticError,
-        ) as error:  # a layer checks its own fields
+        except (KeyError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:  # a layer checks its fields
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise TaperedError(f"The config of {self.files} builds no model. {cause} Correct {CONFIG}.") from error
 
@@ -72,7 +68,11 @@ class Source:
 
     def earlier_steps(self) -> list[Step]:
         """The history of the weights, once those are fetched."""
-        return self.origin.steps_to(self.files.folder, hasattr(text_part(self._saved_config), "widths"))
+        return list(self._earlier_steps)
+
+    @cached_property
+    def _earlier_steps(self) -> list[Step]:
+        return self.origin.steps_to(self.files.folder, is_tapered(text_part(self._saved_config)))
 
     @property
     def is_multimodal(self) -> bool:
@@ -81,9 +81,10 @@ class Source:
     @cached_property
     def model(self) -> Model:
         """Of a multimodal model, the text decoder."""
-        if is_stacked := self.whole and bool(expert_layers(self.config)):
-            self._stacks = tempfile.TemporaryDirectory(prefix=".tapered-", dir=self.scratch, ignore_cleanup_errors=True)
-        stacks = Path(self._stacks.name) if is_stacked else None
+        stacks = None
+        if self.whole and expert_layers(self.config):
+            self._stacks = tempfile.TemporaryDirectory(prefix="experts-", dir=self.scratch, ignore_cleanup_errors=True)
+            stacks = Path(self._stacks.name)
         loaded = load_as_saved(self.files, self.dtype, self._saved_config, self.whole, stacks)
         self.left_out = passed_over(loaded, self.files) if self.whole else None
         self._around = loaded if self.is_multimodal else None

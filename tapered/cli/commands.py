@@ -12,30 +12,41 @@ from ..conversion import convert_checkpoint, plan
 from ..data import Data
 from ..errors import TaperedError
 from ..export.command import export
-from ..families.detecting.survey import supported_families
+from ..families.survey import supported_families
 from ..inference import evaluate, generate
 from ..training import train
 
 Options = dict[str, Any]
 
-_DATA_OPTIONS = {"text_column": "text_columns", "data_config": "config", "data_split": "split", "max_tokens": None}
-_OWN_OPTIONS = {"text_column": "text_columns", "config": "config", "split": "split"}
+# From the ends of the flags that say how to read data to the fields of `Data`.
+_DATA_FIELDS = {
+    "text_column": "text_columns",
+    "data_config": "config",
+    "data_split": "split",
+    "max_tokens": "max_tokens",
+}
+_OTHER_DATA_FIELDS = {"text_column": "text_columns", "config": "config", "split": "split"}
 
 
-def _with_data(options: Options) -> Options:
-    """Gather the options that say how to read into each data set that is named."""
-    reading = {field or name: options.pop(name) for name, field in _DATA_OPTIONS.items() if name in options}
+def _pop_fields(options: Options, fields: dict[str, str], prefix: str = "") -> Options:
+    return {field: options.pop(prefix + name) for name, field in fields.items() if prefix + name in options}
+
+
+def _as_keywords(options: Options) -> Options:
+    """Gather the flags that together make one keyword: those that describe a data set, and the template's options."""
+    if "template_option" in options:
+        options["template_options"] = dict(options.pop("template_option"))
+    reading = _pop_fields(options, _DATA_FIELDS)
     if reading and "data" not in options:
         raise TaperedError("--text-column, --data-config, --data-split and --max-tokens describe --data. Give it too.")
     if "data" in options:
         options["data"] = Data(options["data"], **reading)
     for kind, defaults in (("eval", {"split": "validation"}), ("ood", {})):
-        own = {
-            field: options.pop(f"{kind}_{name}") for name, field in _OWN_OPTIONS.items() if f"{kind}_{name}" in options
-        }
+        given = _pop_fields(options, _OTHER_DATA_FIELDS, f"{kind}_")
         if f"{kind}_data" in options:
-            options[f"{kind}_data"] = options.get("data", Data([])).like(options[f"{kind}_data"], **defaults | own)
-        elif own.keys() - {"split"}:
+            main_data = options.get("data", Data([]))
+            options[f"{kind}_data"] = main_data.like(options[f"{kind}_data"], **(defaults | given))
+        elif given.keys() - {"split"}:
             raise TaperedError(f"--{kind}-text-column and --{kind}-config describe --{kind}-data. Give it too.")
     return options
 
@@ -43,7 +54,8 @@ def _with_data(options: Options) -> Options:
 def _printing(function: Callable[..., Any]) -> Callable[[Options], None]:
     def command(options: Options) -> None:
         as_json = options.pop("json", False)
-        if (result := function(**_with_data(options))) is not None:  # of several processes, only one has a result
+        result = function(**_as_keywords(options))
+        if result is not None:  # of several processes, only one has a result
             print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
     return command
@@ -69,7 +81,7 @@ def _parse_trainer_arguments(arguments: list[str]) -> Options:
 
 
 def _generate(options: Options) -> None:
-    result = generate(**options, on_text=lambda text: print(text, end="", flush=True))
+    result = generate(**_as_keywords(options), on_text=lambda text: print(text, end="", flush=True))
     print()
     print(result.speed(), file=sys.stderr)
 

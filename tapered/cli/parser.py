@@ -6,6 +6,7 @@ An option that is not given is left out of the result, and the library's default
 import argparse
 import dataclasses
 import difflib
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -48,17 +49,37 @@ def _depth_or_all(text: str) -> int | str:
     return text if text == "all" else _whole(text)
 
 
+def _template_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE, such as enable_thinking=false")
+    if value in ("True", "False"):
+        value = value.lower()
+    try:
+        return name.strip(), json.loads(value)
+    except json.JSONDecodeError:  # plain text needs no quotes
+        return name.strip(), value
+
+
 _READERS: dict[object, Any] = {float: _number, float | None: _number, int | None: _whole}
 _READERS |= {Sequence[int] | None: _wholes, str | Sequence[int] | None: _sampler}
 
 
-def _add_shape(parser: Parser, **own_defaults: str) -> None:
+def _add_shape(parser: Parser, can_cut: bool = False, **other_defaults: str) -> None:
     add = parser.add_argument_group("shape").add_argument
     for option in dataclasses.fields(Shape):
-        flag, default = f"--{option.name.replace('_', '-')}", own_defaults.get(option.name, option.default)
+        flag, default = f"--{option.name.replace('_', '-')}", other_defaults.get(option.name, option.default)
         meaning = option.metadata["help"] + (f" (default: {default})" if default else "")
         value = {"type": _READERS.get(option.type, str), "metavar": option.metadata["metavar"]}
         add(flag, help=meaning, **{"action": "store_true"} if option.type is bool else value)
+    if can_cut:
+        kinds = "all, or a list of mlp, attention, layers and vocabulary"
+        add("--cut", metavar="KINDS", help=f"what --size may remove: {kinds} (default: neurons, and layers if need be)")
+
+
+def _add_template_option(add: Any) -> None:
+    meaning = "what the chat template reads besides the chat, such as enable_thinking=false; repeatable"
+    add("--template-option", action="append", type=_template_option, metavar="NAME=VALUE", help=meaning)
 
 
 def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str = "512") -> Any:
@@ -70,6 +91,7 @@ def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str 
     add("--data-split", metavar="NAME", help="a Hub data set's split (default: train)")
     add("--max-tokens", type=_whole, metavar="N", help="stop reading after N tokens")
     add("--seq-len", type=_whole, metavar="N", help=f"tokens in a window (default: {seq_len})")
+    _add_template_option(add)
     return add
 
 
@@ -113,9 +135,9 @@ def _command(commands: Commands, name: str, summary: str, out: str | None = None
 
 
 def _add_plan(commands: Commands) -> None:
-    parser = _command(commands, "plan", "draw the widths that a conversion would give, from the config alone")
+    parser = _command(commands, "plan", "draw the shape that a conversion would give, from the config alone")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    _add_shape(parser)
+    _add_shape(parser, can_cut=True)
 
 
 def _add_convert(commands: Commands) -> None:
@@ -126,7 +148,8 @@ def _add_convert(commands: Commands) -> None:
     add("--push-to-hub", metavar="REPO", help="upload the result")
     add("--private", action="store_true", help="make that repository private")
     add("--seed", type=_whole, help="(default: 0)")
-    _add_shape(parser)
+    add("--json", action="store_true", help="print the report as JSON")
+    _add_shape(parser, can_cut=True)
     purpose = "text to calibrate and heal on (default: the model writes its own)"
     add = _add_data(parser, purpose, required=False, seq_len="512, or 128 with no --data")
     _add_answers_only(add)
@@ -178,6 +201,7 @@ def _add_generate(commands: Commands) -> None:
     add("--max-new-tokens", type=_whole, metavar="N", help="(default: 128)")
     add("--temperature", type=_number, help="0 is greedy (default: the checkpoint's generation config)")
     add("--raw", action="store_true", help="do not use the chat template")
+    _add_template_option(add)
     add("--seed", type=_whole, help="(default: 0)")
     _add_compute(parser, "the checkpoint's on a GPU, float32 on a CPU")
 
@@ -198,6 +222,7 @@ def _add_analyze(commands: Commands) -> None:
     parser.add_argument("--readout", choices=("raw", "normed", "paper"), help="where states are read (default: raw)")
     parser.add_argument("--seed", type=_whole, help="(default: 0)")
     add = _add_data(parser, "running text, or rows with prompt and answer columns", seq_len="32 of running text")
+    _add_answers_only(add)
     _add_other_data(add, "ood", "the same, from another distribution", "--data-split")
     add("--samples", type=_whole, metavar="N", help="examples of each, from 8 to 500 (default: 100)")
     _add_compute(parser)
@@ -224,10 +249,11 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     options, rest = parser.parse_known_args(arguments)
     if options.command == "train":
         flags = commands.choices["train"]._option_string_actions
-        if misspelt := [word for word in rest if word.partition("=")[0].replace("_", "-") in flags]:
+        misspelt = [word for word in rest if word.partition("=")[0].replace("_", "-") in flags]
+        if misspelt:
             commands.choices["train"].error(f"unrecognized arguments: {misspelt[0]}{suggestion(misspelt[0], flags)}")
         options.trainer_arguments = rest
     elif rest:
-        own = commands.choices[options.command]
-        own.error(f"unrecognized arguments: {' '.join(rest)}{suggestion(rest[0], own._option_string_actions)}")
+        command = commands.choices[options.command]
+        command.error(f"unrecognized arguments: {' '.join(rest)}{suggestion(rest[0], command._option_string_actions)}")
     return vars(options)

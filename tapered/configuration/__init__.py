@@ -1,8 +1,13 @@
-"""The shape options, the schedules, `taper`, and the families."""
+"""A model's shape and the options that describe one: schedules, sizes, counting and `taper`."""
 
 from ..importing import lazy_names
 
-_SHIPPED = "AUTO_CLASSES|FORMAT_VERSION|MAX_WIDTH|TaperedConfigMixin|check_format_version"
 __getattr__ = lazy_names(
-    __name__, {_SHIPPED: "..modeling.configuration_tapered", r"Tapered\w+|config_class": "..families.lookup"}
+    __name__,
+    {
+        "AUTO_CLASSES|FORMAT_VERSION|MAX_WIDTH": "..modeling.configuration_tapered",
+        "TaperedConfigMixin|check_format_version": "..modeling.configuration_tapered",
+        "config_class": "..families.configs",
+        r"Tapered\w+": "..families",
+    },
 )

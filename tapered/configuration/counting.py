@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from ..aliases import Config, Model
-from ..families.lookup import model_class
+from ..errors import TaperedError
+from ..families.configs import expert_layers, model_class
 
 
 def empty_model(config: Config) -> Model:
@@ -26,20 +27,21 @@ def total_parameters(config: Config) -> int:
     return count_parameters(empty_model(config)) + getattr(config, "other_parameters", 0)
 
 
-def expert_layers(config: Config) -> list[int]:
-    return config.family.expert_layers(config)
-
-
 class Scheduled:
-    """The layers over which a schedule shares out a width: all, or in a mixture those that have experts.
+    """The layers over which a schedule shares out a width: those with an MLP, or in a mixture those with experts.
 
     A dense layer's neuron and one in every expert are not alike in cost, so no total can count both.
     """
 
     def __init__(self, config: Config) -> None:
-        self.source, self.indices = config.widths, expert_layers(config) or range(config.num_hidden_layers)
+        self.source = config.widths
+        candidates = expert_layers(config) or range(config.num_hidden_layers)
+        self.indices = [index for index in candidates if self.source[index]]
+        if not self.indices:
+            raise TaperedError("This model has no MLP, so no schedule can apply. Give --schedule keep, or --widths.")
 
     def of(self, values: Sequence[Any]) -> list[Any]:
+        """Of a value for every layer, those of the scheduled ones."""
         return [values[index] for index in self.indices]
 
     def filled(self, widths: Sequence[int]) -> list[int]:

@@ -17,7 +17,7 @@ def _option(default: object, meaning: str, metavar: str | None = None) -> Any:
 class Shape:
     """What to make of a model. `start` and `end` give a shape, which is then scaled to the budget or size.
 
-    With `dwa` or `depth_sampler` left at `None`, the source's setting stays.
+    With `kv_heads`, `dwa` or `depth_sampler` left at `None`, the source's setting stays.
     """
 
     schedule: str = _option(_Default("cosine"), "cosine, linear, sigmoid, exponential, uniform, measured or keep")
@@ -27,15 +27,24 @@ class Shape:
     size: float | None = _option(None, "at most this share of the source's parameters; the schedule is then measured")
     multiple_of: int | None = _option(None, "what widths are rounded to (default: 16; with --size, 32 or 256)", "N")
     reverse: bool = _option(False, "make the late layers the wide ones")
-    widths: Sequence[int] | None = _option(None, "one width for each layer, in place of a schedule", "W,W,...")
+    widths: Sequence[int] | None = _option(
+        None, "one width for each layer, in place of a schedule; 0 is no MLP", "W,W,..."
+    )
+    kv_heads: Sequence[int] | None = _option(None, "each layer's key-value heads; 0 is no attention", "H,H,...")
     dwa: str | None = _option(
         None, "depth-weighted averaging with dilation K and period P, such as 4x5, or none", "KxP"
     )
     depth_sampler: str | Sequence[int] | None = _option(None, "uniform, log_uniform, depths such as 8,16, or none", "S")
 
     @property
+    def names_schedule(self) -> bool:
+        """Whether the schedule was given, even as the default one."""
+        return not isinstance(self.schedule, _Default)
+
+    @property
     def is_measured(self) -> bool:
-        return self.schedule == "measured" or (self.size is not None and isinstance(self.schedule, _Default))
+        """Whether the widths are to be found from the weights."""
+        return self.schedule == "measured" or (self.size is not None and not self.names_schedule)
 
     def changes(self, *names: str) -> bool:
         """Whether any of these options is not at its default."""
@@ -52,5 +61,6 @@ class ShapeOptions(TypedDict, total=False):
     multiple_of: int | None
     reverse: bool
     widths: Sequence[int] | None
+    kv_heads: Sequence[int] | None
     dwa: str | None
     depth_sampler: str | Sequence[int] | None

@@ -1,7 +1,6 @@
 """`taper`: from a stock config to a tapered one."""
 
 import copy
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,12 +10,16 @@ from transformers import PreTrainedConfig
 
 from ..aliases import Config
 from ..errors import TaperedError, check_count
-from ..families.detecting.multimodal import other_parameters, with_text
-from ..families.lookup import as_family_config, family_for, is_multimodal, text_part
-from .counting import Scheduled
+from ..families.abilities import can_shape_blocks
+from ..families.configs import is_multimodal, with_layers
+from ..families.detecting.multimodal import with_text
+from ..families.lookup import as_tapered_config
+from ..modeling.configuration_tapered import parse_dwa
+from .counting import Scheduled, total_parameters
+from .model_shape import set_kv_heads
 from .schedules import WIDTH_MULTIPLE, check_schedule, schedule_widths
 from .shape import Shape, ShapeOptions
-from .sizes import Sizes, evenly_spaced_layers, with_layers
+from .sizes import Sizes, evenly_spaced_layers
 
 DEFAULT_START, DEFAULT_END = Shape.start, Shape.end
 
@@ -35,70 +38,95 @@ def taper(config: PreTrainedConfig, schedule: str = Shape.schedule, **shape: Unp
 
 def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> Config:
     """With `size`, the result may have fewer layers. They are spaced evenly here, and a conversion picks its own."""
-    tapered, widths, schedule = as_tapered_config(config), shape.widths, shape.schedule
-    check_schedule(schedule)
-    if widths is not None:
-        if shape.changes("start", "end", "budget", "reverse", "size", "multiple_of"):
-            raise TaperedError(
-                "widths gives the list outright. Drop it, or drop start, end, budget, reverse, size and multiple_of."
-            )
-        return finished(tapered, widths, shape, exit_lens)
-    if schedule == "keep" and shape.changes("size", "multiple_of"):
+    check_schedule(shape.schedule)
+    _check_options_agree(shape)
+    source = as_tapered_config(config)
+    result = copy.deepcopy(source)
+    if shape.kv_heads is not None:
+        set_kv_heads(result, _counts("kv_heads for layer", shape.kv_heads))
+        _check_blocks(result)
+    if shape.widths is not None:
+        result.intermediate_size = _counts("The width of layer", shape.widths)
+        _check_blocks(result)
+    elif shape.size is not None:
+        result = _sized(result, source, shape, exit_lens)
+    elif shape.schedule != "keep" or shape.changes("budget", "reverse"):
+        result.intermediate_size = _scheduled_widths(result, shape, shape.budget, width_multiple(result, shape))
+    else:
+        result.intermediate_size = result.widths
+    return with_depth_options(result, shape, exit_lens)
+
+
+def _check_options_agree(shape: Shape) -> None:
+    if shape.widths is not None and shape.changes("start", "end", "budget", "reverse", "size", "multiple_of"):
+        raise TaperedError(
+            "widths gives the list outright. Drop it, or drop start, end, budget, reverse, size and multiple_of."
+        )
+    if shape.schedule == "keep" and shape.changes("size", "multiple_of"):
         raise TaperedError("The schedule keep leaves every width as it is. Drop size and multiple_of.")
-    budget, multiple = shape.budget, width_multiple(tapered, shape)
-    if shape.size is not None:
-        if shape.changes("budget"):
-            raise TaperedError("size counts all parameters, and budget only the MLPs'. Give one of the two.")
-        counted = replace(shape, depth_sampler=None)  # it has no parameters, and may name a depth that a trial lacks
-        with warnings.catch_warnings(action="ignore"):  # of shapes that are only tried
-            sizes = Sizes(tapered, lambda trial: finished(trial, trial.widths, counted, exit_lens))
-            layers, total = sizes.fit(shape.size, multiple)
-        tapered = with_layers(tapered, evenly_spaced_layers(tapered.num_hidden_layers, layers))
-        schedule = "measured" if shape.is_measured else schedule
-    source = (scheduled := Scheduled(tapered)).of(tapered.widths)
-    budget = budget if shape.size is None else total / sum(source)
-    widths = scheduled.filled(
-        schedule_widths(source, schedule, shape.start, shape.end, budget, shape.reverse, multiple)
+    if shape.size is not None and shape.changes("budget"):
+        raise TaperedError("size counts all parameters, and budget only the MLPs'. Give one of the two.")
+
+
+def _counts(name: str, values: Sequence[int]) -> list[int]:
+    return [check_count(f"{name} {index}", value, low=0) for index, value in enumerate(values)]
+
+
+def _check_blocks(config: Config) -> None:
+    """The config's own check knows only what the family's module claims."""
+    config.validate_depth()
+    if config.needed_format_version > 1 and not can_shape_blocks(config):
+        raise TaperedError(
+            f"Every layer of this {config.family.model_type} model needs all its heads, and an MLP. "
+            "Drop kv_heads, and give widths above 0."
+        )
+
+
+def _sized(config: Config, source: Config, shape: Shape, exit_lens: bool) -> Config:
+    """`config` with the layers and widths that leave it `shape.size` of the parameters of `source`."""
+    assert shape.size is not None
+    multiple = width_multiple(config, shape)
+    counted = replace(shape, depth_sampler=None)  # it has no parameters, and may name a depth that a trial lacks
+    with warnings.catch_warnings(action="ignore"):  # of shapes that are only tried
+        sizes = Sizes(config, lambda trial: with_depth_options(trial, counted, exit_lens))
+        sizes.parameters = total_parameters(source)
+        layers, total = sizes.fit(shape.size, multiple)
+    result = with_layers(config, evenly_spaced_layers(config.num_hidden_layers, layers))
+    budget = total / sum(Scheduled(result).of(result.widths))
+    result.intermediate_size = _scheduled_widths(result, shape, budget, multiple)
+    return result
+
+
+def _scheduled_widths(config: Config, shape: Shape, budget: float, multiple: int) -> list[int]:
+    scheduled = Scheduled(config)
+    schedule = "measured" if shape.is_measured else shape.schedule
+    widths = schedule_widths(
+        scheduled.of(config.widths), schedule, shape.start, shape.end, budget, shape.reverse, multiple
     )
-    return finished(tapered, widths, shape, exit_lens)
+    return scheduled.filled(widths)
 
 
 def width_multiple(config: Config, shape: Shape) -> int:
+    """What widths are rounded to."""
     if shape.multiple_of is not None:
-        return check_count("multiple_of", shape.multiple_of, high=min(config.widths))
+        narrowest = min(Scheduled(config).of(config.widths))
+        return check_count("multiple_of", shape.multiple_of, high=narrowest)
     return WIDTH_MULTIPLE if shape.size is None else Sizes(config).multiple(shape.size)
 
 
-def finished(config: Config, widths: Sequence[int], shape: Shape, exit_lens: bool) -> Config:
-    """A copy with these widths, and the DWA and depth sampler of `shape`."""
-    tapered, dwa, depth_sampler = copy.deepcopy(config), shape.dwa, shape.depth_sampler
-    tapered.intermediate_size = [check_count(f"The width of layer {i}", width) for i, width in enumerate(widths)]
-    tapered.exit_lens = tapered.exit_lens or exit_lens
-    if dwa is not None:
-        tapered.dwa_dilation, tapered.dwa_period = _parse_dwa(dwa, tapered.num_hidden_layers)
-    if isinstance(depth_sampler, str):
-        tapered.depth_sampler = None if depth_sampler == "none" else depth_sampler
-    elif depth_sampler is not None:
-        tapered.depth_sampler = [check_count("A depth in depth_sampler", depth) for depth in depth_sampler]
-    tapered.validate_depth()
-    return tapered
-
-
-def as_tapered_config(config: PreTrainedConfig) -> Config:
-    """A tapered config that describes the same model as `config`, or the text decoder of a multimodal one."""
-    text = as_family_config(text_part(config), family_for(config))
-    if is_multimodal(config):
-        text.other_parameters = other_parameters(config, text)
-    return text
-
-
-def _parse_dwa(pattern: str, layers: int) -> tuple[int, int] | tuple[None, None]:
-    if pattern == "none":
-        return None, None
-    match = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", str(pattern))
-    if not match:
-        raise TaperedError(f"dwa is {pattern!r}. Give DILATIONxPERIOD, each at least 1, such as 4x5.")
-    dilation, period = int(match[1]), int(match[2])
-    if period > layers:
-        warnings.warn(f"DWA does nothing here: its period is {period}, and there are {layers} layers.", stacklevel=4)
-    return dilation, period
+def with_depth_options(config: Config, shape: Shape, exit_lens: bool) -> Config:
+    """A copy with the DWA and the depth sampler of `shape`, and with a lens if one is asked for."""
+    result = copy.deepcopy(config)
+    result.exit_lens = result.exit_lens or exit_lens
+    if shape.dwa is not None:
+        result.dwa_dilation, result.dwa_period = parse_dwa(shape.dwa)
+        layers = result.num_hidden_layers
+        if result.dwa_period and result.dwa_period > layers:
+            message = f"DWA does nothing here: its period is {result.dwa_period}, and there are {layers} layers."
+            warnings.warn(message, stacklevel=4)
+    if isinstance(shape.depth_sampler, str):
+        result.depth_sampler = None if shape.depth_sampler == "none" else shape.depth_sampler
+    elif shape.depth_sampler is not None:
+        result.depth_sampler = [check_count("A depth in depth_sampler", depth) for depth in shape.depth_sampler]
+    result.validate_depth()
+    return result

@@ -12,18 +12,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.history import Step
 from ..checkpoint.loading import check_config, load_tokenizer
-from ..checkpoint.output import check_output, existing_parent, staged, work_folder
+from ..checkpoint.output import check_output, staged, work_folder
 from ..checkpoint.publish import check_login, open_repository, push
+from ..checkpoint.repository import Repository
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
-from ..configuration.tapering import as_tapered_config
 from ..data import local_paths
 from ..errors import TaperedError
-from ..families.lookup import is_multimodal
+from ..families.configs import is_multimodal
+from ..families.lookup import as_tapered_config
 from ..surgery.rebuilding import rebuild, unshare_weights, within
-from .healing.running import is_first_process, is_launched, together
 from .options import ConvertOptions, Options
 from .pipeline import Conversion
+from .processes import is_first_process, is_launched, together, wait_for_all
 from .report import Report
 
 
@@ -39,32 +40,50 @@ def convert(
 ) -> Model:
     """Return a tapered causal language model. The report goes to standard error, and stays in `conversion_report`.
 
+    If the vocabulary was trimmed, the model needs the tokenizer in `conversion_report.tokenizer`.
+
     Args:
         model: A Hub name, a folder, or a model, which is left untouched. A name takes `revision` and `subfolder`.
         trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         schedule: One of `taper`'s, or "measured".
-        tokenizer: Needed only to read `data` for a model that has none at its `name_or_path`.
+        tokenizer: To read `data` or to trim the vocabulary, for a model that has none at its `name_or_path`.
         options: The other fields of `tapered.conversion.Options`.
     """
     settings = _settings(schedule, options)
-    needs_tokenizer = settings.data is not None and tokenizer is None
     if isinstance(model, str | os.PathLike):
         source = Source(model, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
-        conversion = Conversion(source.config, settings, source.tokenizer if needs_tokenizer else tokenizer)
-        result, report = conversion.run(source.model)
-        result = unshare_weights(source.completed(result)) if source.is_multimodal else result
+        result, report = _convert_source(source, settings, tokenizer)
+    elif revision is not None or subfolder is not None:
+        raise TaperedError("revision and subfolder describe a name, and this model is loaded. Drop them.")
     else:
-        if revision is not None or subfolder is not None:
-            raise TaperedError("revision and subfolder describe a name, and this model is loaded. Drop them.")
-        config = as_tapered_config(_config_of(model))
-        config._attn_implementation = None  # fitting is in float32, which flash attention refuses
-        conversion = Conversion(config, settings, load_tokenizer(model.name_or_path) if needs_tokenizer else tokenizer)
-        result, report = conversion.run(rebuild(model, config))
-        result = unshare_weights(within(model, result)) if is_multimodal(model.config) else result
-        result.to(model.device).set_attn_implementation(model.config._attn_implementation)
+        result, report = _convert_loaded(model, settings, tokenizer)
     result.conversion_report = report
     print(report, file=sys.stderr)
     return result
+
+
+def _convert_source(source: Source, settings: Options, tokenizer: Tokenizer | None) -> tuple[Model, Report]:
+    files = source.files if tokenizer is None else None
+    if tokenizer is None and settings.data is not None:
+        tokenizer = source.tokenizer
+    elif tokenizer is None and settings.cut is not None:
+        tokenizer = source.find_tokenizer()
+    result, report = Conversion(source.config, settings, tokenizer, tokenizer_files=files).run(source.model)
+    if source.is_multimodal:
+        result = unshare_weights(source.completed(result))
+    return result, report
+
+
+def _convert_loaded(model: PreTrainedModel, settings: Options, tokenizer: Tokenizer | None) -> tuple[Model, Report]:
+    config = as_tapered_config(_config_of(model))
+    config._attn_implementation = None  # fitting is in float32, which flash attention refuses
+    if tokenizer is None and (settings.data is not None or (settings.cut is not None and model.name_or_path)):
+        tokenizer = load_tokenizer(model.name_or_path)
+    result, report = Conversion(config, settings, tokenizer).run(rebuild(model, config))
+    if is_multimodal(model.config):
+        result = unshare_weights(within(model, result))
+    result.to(model.device).set_attn_implementation(model.config._attn_implementation)
+    return result, report
 
 
 def _config_of(model: PreTrainedModel) -> PreTrainedConfig:
@@ -113,21 +132,28 @@ def convert_checkpoint(
     source = Source(name, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
     inputs = [source.files.folder, *local_paths(settings.data), *local_paths(settings.eval_data)]
     folder = check_output(out, inputs, overwrite)
-    source.scratch = existing_parent(work_folder(folder))
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
     writer = Writer(source, tokenizer, source.files, out)
-    named = {**options} if schedule is Options.schedule else {"schedule": schedule, **options}
+    named: dict[str, Any] = {"schedule": schedule, **options} if settings.names_schedule else {**options}
     step = Step.of("convert", source.files, named | {"trust_remote_code": trust_remote_code or None}, command)
-    with together(settings.device) if settings.heal_tokens and is_launched() else contextlib.nullcontext():
-        conversion = Conversion(source.config, settings, tokenizer, folder)
+    is_shared = settings.heal_tokens and is_launched()
+    with together(settings.device) if is_shared else contextlib.nullcontext():
+        conversion = Conversion(source.config, settings, tokenizer, folder, source.files)
+        writer.adopt(conversion.corpus.readings.get("data"), settings.template_options)
         if not is_first_process():
+            wait_for_all()
+            source.scratch = work_folder(folder)
             conversion.assist(source.model, work_folder(folder))
             return None
-        with staged(folder, overwrite) as result:
+        with staged(folder, overwrite, job=step.job(settings.data, settings.eval_data)) as result:
+            wait_for_all()  # the others may use the work folder, now that it is cleared
+            source.scratch = result.parent
             model = source.model
             if push_to_hub is not None:
                 open_repository(push_to_hub, private)
             model, report = conversion.run(model, result.parent)
+            if report.tokenizer is not None and conversion.trimming is not None:
+                writer.replace_tokenizer(report.tokenizer, Repository(conversion.trimming.folder))
             report.follows_changes = any(earlier.changes_outputs for earlier in source.earlier_steps())
             writer.write(model, result, _recorded(step, conversion, report))
             del model  # it maps files of the work folder, which Windows and NFS could not remove
@@ -152,9 +178,12 @@ def _settings(schedule: str, options: Any) -> Options:
 
 
 def _recorded(step: Step, conversion: Conversion, report: Report) -> Step:
-    for role, reading in conversion.data.readings.items():
+    for role, reading in conversion.corpus.readings.items():
         step.add_data(role, getattr(conversion.options, role), reading)
-    changes = report.changes_outputs
     return replace(
-        step, figures=report.figures(), results=report.table(), notes=report.notes(), changes_outputs=changes
+        step,
+        figures=report.figures(),
+        results=report.table(),
+        notes=report.notes(),
+        changes_outputs=report.changes_outputs,
     )

@@ -1,19 +1,26 @@
 """The options of a conversion."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..aliases import Config
 from ..configuration.shape import Shape, ShapeOptions
-from ..configuration.tapering import shaped, width_multiple
+from ..configuration.tapering import shaped, width_multiple, with_depth_options
 from ..data import DataLike, window_length
 from ..errors import TaperedError, check_count
+from ..families.lookup import as_tapered_config
+from .sizing.budget import USUAL_FEWEST_TOKENS, Budget, kinds_to_cut, named_kinds
+
+_OPTIONS_THAT_GIVE_A_SHAPE = ("start", "end", "budget", "reverse", "widths", "kv_heads")
 
 
 class ConvertOptions(ShapeOptions, total=False):
     """The types of `Options`' fields as keywords."""
 
+    cut: str | Sequence[str] | None
     data: DataLike | None
+    template_options: Mapping[str, Any] | None
     answers_only: bool
     eval_data: DataLike | None
     samples: int | None
@@ -30,7 +37,10 @@ class Options(Shape):
     """A shape, whose `schedule` may also be "measured", and how to reach it.
 
     Args:
+        cut: What `size` may remove: "all", or some of "mlp", "attention", "layers" and "vocabulary". Without it, MLPs
+            are narrowed, and layers go only if that is not enough.
         data: Text to calibrate and heal on. With none, the model writes its own.
+        template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         answers_only: `data` holds the rows of one task. Shrink for their answers, in steps while healing.
         eval_data: With `answers_only`, the rows to judge by. The default is to hold some of `data` out.
         samples: The number of calibration windows: 64 of `data`, or 96 that the model writes. Or else of rows.
@@ -42,7 +52,9 @@ class Options(Shape):
         dtype: Of the arithmetic while fitting, not of the result. The default is bfloat16 where the hardware has it.
     """
 
+    cut: str | Sequence[str] | None = None
     data: DataLike | None = None
+    template_options: Mapping[str, Any] | None = None
     answers_only: bool = False
     eval_data: DataLike | None = None
     samples: int | None = None
@@ -62,33 +74,67 @@ class Options(Shape):
             raise TaperedError("--answers-only needs rows with answers. Give them with --data.")
         if self.eval_data is not None and not self.answers_only:
             raise TaperedError("--eval-data holds rows to measure exact match on. Give --answers-only too, or drop it.")
+        if self.cut is not None:
+            self._check_cut(self.cut)
+
+    def _check_cut(self, cut: str | Sequence[str]) -> None:
+        named_kinds(cut)
+        if self.size is None:
+            raise TaperedError("--cut says what --size may remove. Give --size too, or drop it.")
+        if not self.is_measured or self.changes(*_OPTIONS_THAT_GIVE_A_SHAPE):
+            raise TaperedError(
+                "--cut finds its own shape. Drop schedule, start, end, budget, reverse, widths and kv_heads."
+            )
 
     def window_shape(self, config: Config) -> tuple[int, int]:
         """The number and length of the calibration windows. Written text is dear, and short rows are cheaper."""
         samples, length = (96, 128) if self.data is None else (64, 512)
         return self.samples or samples, window_length(self.seq_len, config, length)
 
-    def target(self, config: Config) -> Config:
-        """The result's config. For the measured schedule it has the right total, spread evenly for now."""
+    def cut_budget(self, config: Config, fewest_tokens: int = USUAL_FEWEST_TOKENS) -> Budget | None:
+        """What `cut` and `size` ask of this model, if `cut` is given."""
+        if self.cut is None or self.size is None:
+            return None
+        kinds = kinds_to_cut(self.cut, config)
+        return Budget(config, self.size, kinds, self.multiple(config), self.finished, fewest_tokens)
+
+    def target(self, config: Config, budget: Budget | None = None) -> Config:
+        """The result's config. Where the weights decide its shape, this one has the right totals, spread evenly."""
+        config = as_tapered_config(config)
+        budget = budget or self.cut_budget(config)
+        if budget is not None:
+            return self.finished(budget.sketch())
         if self.is_measured and self.changes("start", "end", "reverse", "widths"):
             raise TaperedError(
                 "The measured schedule, which size implies, finds its own shape. Drop start, end, reverse and widths."
             )
         even = replace(self, schedule="uniform") if self.is_measured else self
-        target = shaped(config, even, self.exit_lens)
-        target.depth_sampler_unused |= target.depth_sampler not in (None, config.depth_sampler)
-        return target
+        return _noting_new_sampler(shaped(config, even, self.exit_lens), config)
 
-    def finished(self, config: Config, widths: Sequence[int]) -> Config:
-        """The result's config, once its layers and widths are known."""
-        return Options(widths=widths, dwa=self.dwa, depth_sampler=self.depth_sampler, exit_lens=self.exit_lens).target(
-            config
-        )
+    def with_dwa(self, config: Config) -> Config:
+        """A copy with the DWA of these options."""
+        return with_depth_options(config, Shape(dwa=self.dwa), exit_lens=False)
+
+    def finished(self, config: Config) -> Config:
+        """A copy with all that these options add to a shape: DWA, a depth sampler and a lens."""
+        return _noting_new_sampler(with_depth_options(config, self, self.exit_lens), config)
+
+    def weighs_by_gradients(self, source: Config, target: Config) -> bool:
+        """Weighing a layer at a time needs running text, and takes only MLPs that stay, and whole layers."""
+        shapes_blocks = max(source.needed_format_version, target.needed_format_version) > 1
+        return self.answers_only or self.cut is not None or shapes_blocks
 
     def multiple(self, source: Config) -> int:
+        """What widths are rounded to."""
         return width_multiple(source, self)
 
     @property
     def rounds_every_width(self) -> bool:
         """Without these options, the measured schedule leaves a layer that it does not cut as it is."""
         return self.changes("size", "multiple_of")
+
+
+def _noting_new_sampler(result: Config, source: Config) -> Config:
+    if result.depth_sampler not in (None, source.depth_sampler):
+        result.depth_sampler_unused = True
+    return result

@@ -1,155 +1,241 @@
-"""A conversion, as a line of stages: choose the shape, cut, heal, fit the lens."""
+"""A conversion from end to end: trim the vocabulary, run the loop, score, and fit the lens."""
 
 import contextlib
+import copy
+import functools
 import hashlib
 import sys
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ..aliases import Config, Model, Tokenizer
-from ..checkpoint.loading import fingerprint, load_model
-from ..checkpoint.output import KEEP
-from ..configuration.sizes import with_layers
+from ..checkpoint.loading import fingerprint
+from ..checkpoint.output import KEEP, work_folder
+from ..checkpoint.repository import Repository
+from ..configuration.counting import count_parameters, empty_model, total_parameters
+from ..configuration.model_shape import Kind, ModelShape
+from ..data.template_options import today, with_job_date, with_options
 from ..devices import Compute
 from ..errors import TaperedError
-from ..surgery.rebuilding import changes_dwa, rebuild, unshare_weights
+from ..surgery.rebuilding import changes_dwa, load_weights, rebuild, unshare_weights
 from ..training.arguments import check_trainer_device
-from .calibration import Text
-from .cutting.layers import keep_layers, removal_order
-from .cutting.resizing import resize
-from .healing.distilling import heal_copy, healed
-from .healing.gradual import GradualShrinking
-from .healing.running import first_process_first, is_launched, process_count, save_cut, saved_layers
+from .corpora.corpus import Corpus, Score
+from .corpora.task import Task
+from .corpora.text import Text
+from .healing.steps import Steps
+from .healing.training import Healing
 from .lens.fitting import with_lens
+from .loop import Cut, Loop, Round, plan_rounds
 from .options import Options
+from .processes import first_process_first, is_launched, process_count
 from .report import Report
 from .resources import check_resources
-from .sizing.measuring import with_measured_widths
+from .sizing.budget import USUAL_FEWEST_TOKENS, kinds_to_cut, named_kinds
+from .sizing.goals import goals_for
 from .sizing.planning import Plan
-from .task import Task
+from .trimming import Trimming
+from .weighing.by_gradients import GradientWeighing
+from .weighing.streamed import StreamedWeighing
+from .weighing.weighing import Weighing
 
-_LAYER_RANKING_WINDOWS = 8
+_DATE_FILE = "date.txt"
 
 
 class Conversion:
-    """Making one checks the options and reads the data, so that faults show before the weights load."""
+    """Making one checks the options and reads the data, so that faults show before the weights load.
+
+    Args:
+        out: The folder that the result will be written to, if any.
+        tokenizer_files: Where the tokenizer was loaded from, for a vocabulary that is to be trimmed.
+    """
 
     def __init__(
-        self, source_config: Config, options: Options, tokenizer: Tokenizer | None, out: Path | None = None
+        self,
+        source_config: Config,
+        options: Options,
+        tokenizer: Tokenizer | None,
+        out: Path | None = None,
+        tokenizer_files: Repository | None = None,
     ) -> None:
-        self.options, self.target = options, options.target(source_config)
+        self.trimming: Trimming | None = None
+        self.options = self._with_possible_cuts(options, source_config, tokenizer, tokenizer_files)
+        fewest_tokens = USUAL_FEWEST_TOKENS if self.trimming is None else len(self.trimming.required)
+        self.budget = self.options.cut_budget(source_config, fewest_tokens)
+        self.target = self.options.target(source_config, self.budget)
+        self.by_gradients = self.options.weighs_by_gradients(source_config, self.target)
         self.compute = Compute.pick(options.device, options.dtype)
         if options.heal_tokens and process_count() == 1:
             check_trainer_device(self.compute.device)
             if is_launched():
                 raise TaperedError("Several processes heal through a folder. Use tapered.convert_checkpoint.")
-        self.data: Task | Text = (Task if options.answers_only else Text)(
-            options, source_config, tokenizer, self.compute
-        )
-        check_resources(source_config, self.target, options, self.data.calibration_tokens, self.compute.device, out)
+
+        self.date = _date_of_earlier_run(out) or today()
+        if tokenizer is not None:
+            tokenizer = with_job_date(with_options(tokenizer, options.template_options), self.date)
+        corpus_class = Task if options.answers_only else Text
+        self.corpus: Corpus = corpus_class(self.options, source_config, tokenizer, self.compute)
+        check_resources(source_config, self.target, options, self.corpus.calibration_tokens, self.compute.device, out)
+
+    def _with_possible_cuts(
+        self,
+        options: Options,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        files: Repository | None,
+    ) -> Options:
+        """With "all" spelled out as what this model and its tokenizer can lose."""
+        if options.cut is None:
+            return options
+        kinds = kinds_to_cut(options.cut, config)
+        if Kind.VOCABULARY in kinds:
+            try:
+                self.trimming = Trimming(tokenizer, files)
+            except TaperedError as error:
+                if named_kinds(options.cut) is not None:
+                    raise TaperedError(f"{error} Drop vocabulary from --cut.") from error
+                warnings.warn(f"{error} So it stays whole.", stacklevel=1)
+                kinds.remove(Kind.VOCABULARY)
+        return replace(options, cut=[kind.value for kind in kinds])
 
     def run(self, source: Model, work: Path | None = None) -> tuple[Model, Report]:
         """With a `work` folder, the result shares unchanged weights with `source`, and the others are on disk."""
-        started, options, device = time.monotonic(), self.options, self.compute.device
+        started = time.monotonic()
         changes_dwa(source, self.target)  # refuses now what the last step would
-        with (
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-            contextlib.nullcontext(work / "scratch") if work else tempfile.TemporaryDirectory() as scratch,
-        ):
-            saved = Path(scratch)
-            if work and options.heal_tokens:
-                _say_if_resumed(saved := self._saved(source, work))
-            if isinstance(self.data, Task):
-                model, report = self._for_answers(source, self.data, saved)
-            else:
-                model, report = self._for_text(source, self.data, work, saved)
-            report.lens_refitted = source.config.exit_lens and report.changes_outputs
-            if options.exit_lens or report.lens_refitted:
-                model, report.exit_losses = with_lens(model, self.data, self.compute)
-                report.lens_parameters = model.base_model.lens.offsets.numel()
+        device = self.compute.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), contextlib.ExitStack() as stack:
+            folder = None
+            if self.options.heal_tokens and work is None:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            elif self.options.heal_tokens and work is not None:
+                folder = self._job_folder(source, work)
+                _say_if_resumed(folder)
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder.parent / _DATE_FILE).write_text(self.date)
+            model, report = self._convert(source, work, folder)
             if work is None:
-                unshare_weights(model)  # before the files that it maps are removed
+                unshare_weights(model)  # from the source, and before the files that it maps are removed
         report.untrained_sampler = self.target.depth_sampler is not None and self.target.depth_sampler_unused
         report.seconds = time.monotonic() - started
         return model, report
 
     def assist(self, source: Model, work: Path) -> None:
         """What the other processes do while the first is in `run`: their share of the healing."""
-        saved = self._saved(source, work)
-        if isinstance(self.data, Task):
-            GradualShrinking(source, self.target, self.data, saved).run()
-        else:
-            model, _ = self._resumable_cut(source, self.data, work, saved)
-            heal_copy(model, source, self.data, self.compute, saved)
+        folder = self._job_folder(source, work)
+        start, corpus, _ = self._starting_point(source, folder)
+        self._cut_and_heal(self._loop(start, corpus, work), corpus, folder)
 
-    def _saved(self, source: Model, work: Path) -> Path:
+    def _job_folder(self, source: Model, work: Path) -> Path:
         """A folder named for all that decides the result, so that only the same job resumes."""
         options = vars(self.options) | {"data": None, "eval_data": None, "is_measured": self.options.is_measured}
         digest = hashlib.sha256(f"{options} {process_count()} {fingerprint(source)}".encode())
-        digest.update(self.data.fingerprint())
+        digest.update(self.corpus.fingerprint())
         return work / KEEP / digest.hexdigest()[:16]
 
-    def _for_answers(self, source: Model, task: Task, saved: Path) -> tuple[Model, Report]:
-        stage, scores = "healed" if self.options.heal_tokens else "converted", {"source": task.score(source)}
-        if self.options.heal_tokens or self.target.widths != source.config.widths:
-            shrinking = GradualShrinking(source, self.target, task, saved)
-            shrinking.run()
-            model, layers = shrinking.result()
-            scores[stage] = task.score(model)
+    def _convert(self, source: Model, work: Path | None, folder: Path | None) -> tuple[Model, Report]:
+        start, corpus, tokenizer = self._starting_point(source, folder)
+        loop = self._loop(start, corpus, work)
+        if folder is None:
+            stages = {"converted": loop.cut_once()}
         else:
-            model, layers, scores[stage] = rebuild(source, self.target), None, scores["source"]
-        task.training.teach_ends(model.generation_config)
-        report = Report(Plan.between(source.config, model.config, layers), held_out_tokens=scores[stage].tokens)
-        report.losses = {name: [*score.losses.values()][-1] for name, score in scores.items()}
-        report.matches = {name: score.matches for name, score in scores.items()}
-        report.healing_kept, report.held_out_of_data = (stage == "healed") or None, self.options.eval_data is None
+            last = len(self._cut_and_heal(loop, corpus, folder)) - 1
+            stages = {"healed": loop.saved(folder, last, healed=True)}
+            if corpus.objective.only_restores and last == 0:
+                stages = {"converted": loop.saved(folder, last, healed=False)} | stages
+        models = {stage: self._finished(cut, start) for stage, cut in stages.items()}
+        cut = next(iter(stages.values()))
+        plan = Plan.between(source.config, next(iter(models.values())).config, cut.sources)
+
+        scores = self._scores(source, models, corpus, plan)
+        report = Report.of(plan, scores, self.options)
+        report.tokenizer = tokenizer
+        model = models["healed" if report.healing_kept else "converted"]
+        if report.changes_outputs and not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise TaperedError(f"The weights are not finite in {source.dtype}. Save the source in bfloat16.")
+        report.lens_refitted = source.config.exit_lens and report.changes_outputs
+        if self.options.exit_lens or report.lens_refitted:
+            model, report.exit_losses = with_lens(model, corpus, self.compute, self.options.seed)
+            report.lens_parameters = model.base_model.lens.offsets.numel()
+        if isinstance(corpus, Task):
+            corpus.training.teach_ends(model.generation_config)
         return model, report
 
-    def _for_text(self, source: Model, text: Text, work: Path | None, saved: Path) -> tuple[Model, Report]:
-        heals, text.writer = bool(self.options.heal_tokens), source
-        model, layers = self._resumable_cut(source, text, work, saved) if heals else self._cut(source, text, work)
-        report = Report(Plan.between(source.config, model.config, layers), own_text=self.options.data is None)
-        if text.is_read or heals:
-            report.held_out_tokens = text.split.held_out[:, 1:].numel()
-            report.losses = {"source": text.loss(source), "converted": text.loss(model)}
-        if heals:
-            heal_copy(model, source, text, self.compute, saved)
-            report.losses["healed"] = text.loss(candidate := healed(model, saved))
-            report.healing_kept = report.losses["healed"] < report.losses["converted"]
-            model = candidate if report.healing_kept else model
-        return model, report
+    def _starting_point(self, source: Model, folder: Path | None) -> tuple[Model, Corpus, Tokenizer | None]:
+        """The model that the loop starts from, the data in its tokens, and its tokenizer if that is a new one."""
+        self.corpus.prepare(source, folder)
+        if folder is not None:
+            with first_process_first():
+                len(self.corpus.training)  # any text that has to be written is saved, for the others to read
+        if self.trimming is None or self.budget is None:
+            return source, self.corpus, None
+        trimmed = self.trimming.trim(source, self.corpus.token_counts(source.config.vocab_size), self.budget)
+        if trimmed is None:
+            return source, self.corpus, None
+        model, tokenizer = trimmed
+        return model, self.corpus.respelled(tokenizer), tokenizer
 
-    def _cut(self, source: Model, text: Text, work: Path | None) -> tuple[Model, list[int]]:
-        """The model, and the index in the source of each of its layers."""
-        layers, target = list(range(source.config.num_hidden_layers)), self.target
-        if surplus := len(layers) - target.num_hidden_layers:
-            windows = text.calibration()[:_LAYER_RANKING_WINDOWS].split(1)
-            layers = sorted(set(layers) - set(removal_order(source, windows, self.compute.device)[:surplus]))
-            target = self.options.finished(with_layers(source.config, layers), target.widths)
-            source = keep_layers(source, layers)
-        if self.options.is_measured:
-            target = with_measured_widths(source, target, text, self.compute)
-        return resize(source, target, text, self.compute, work), layers
+    def _loop(self, start: Model, corpus: Corpus, work: Path | None) -> Loop:
+        goals = goals_for(self.options, start.config, self.target, self.budget)
+        weigh = functools.partial(self._weighing, corpus, work)
+        return Loop(start, goals, weigh, self.options.with_dwa, self.options.seed, None if self.by_gradients else work)
 
-    def _resumable_cut(self, source: Model, text: Text, work: Path | None, saved: Path) -> tuple[Model, list[int]]:
-        text.writer, text.folder = source, saved
-        with first_process_first():
-            if not (saved / "converted").exists():
-                save_cut(*self._cut(source, text, work), saved / "converted")
-            _ = text.split  # written text is saved, for the other processes to read
-        model = load_model(saved / "converted")
-        model.name_or_path, model.generation_config = source.name_or_path, source.generation_config
-        return model, saved_layers(saved / "converted")
+    def _weighing(self, corpus: Corpus, work: Path | None, model: Model, number: int) -> Weighing:
+        if self.by_gradients:
+            return GradientWeighing(model, corpus, self.compute, number, self.options.seed)
+        return StreamedWeighing(model, corpus, self.compute, work, self.options.seed)
+
+    def _cut_and_heal(self, loop: Loop, corpus: Corpus, folder: Path) -> list[Round]:
+        steps = Steps(corpus.training, self.options.heal_tokens, self.options.seed, corpus.varied)
+        # A streamed cut runs the whole source, which is too dear to do again and again.
+        remaining_share = self._remaining_share(loop.source.config) if self.by_gradients else 1.0
+        rounds = plan_rounds(steps.count, remaining_share)
+        loop.cut_and_heal(rounds, Healing(loop.source, corpus.objective, steps, self.compute), folder)
+        return rounds
+
+    def _remaining_share(self, start: Config) -> float:
+        """What the result keeps of the kind of unit that loses most, or with a budget of the layers' parameters."""
+        if self.budget is not None:
+            in_layers = count_parameters(empty_model(start).base_model.decoder_layers)
+            return min(1.0, 1 - (total_parameters(start) - self.budget.parameters) / in_layers)
+        before = ModelShape.of(start)
+        after = ModelShape.of(self.target)
+        shares = [max(1, sum(after.counts(kind))) / max(1, sum(before.counts(kind))) for kind in before.kinds]
+        return min(1.0, *shares)
+
+    def _finished(self, cut: Cut, start: Model) -> Model:
+        """In the source's dtype, with the source's config and all that the options add to it."""
+        shape = ModelShape.of(cut.model.config, cut.sources)
+        config = self.options.finished(shape.config(start.config))
+        model = cut.model
+        if model.dtype != start.dtype:
+            # Not `to`, which would also round RoPE's frequencies, and the parts that a family keeps in float32.
+            model = load_weights(type(model), copy.deepcopy(model.config), model.state_dict(), model, start.dtype)
+        return rebuild(model, config)
+
+    def _scores(self, source: Model, models: dict[str, Model], corpus: Corpus, plan: Plan) -> dict[str, Score]:
+        if not self.corpus.can_score:  # there is no data, and no text had to be written
+            return {}
+        scores = {"source": self.corpus.score(source)}
+        for stage, model in models.items():
+            is_unchanged = stage == "converted" and not plan.shrinks
+            scores[stage] = scores["source"] if is_unchanged else corpus.score(model)
+        return scores
 
 
-def _say_if_resumed(saved: Path) -> None:
-    if saved.exists():
+def _date_of_earlier_run(out: Path | None) -> str | None:
+    """A chat template may print the date, and a resumed run must read the same rows."""
+    path = None if out is None else work_folder(out) / KEEP / _DATE_FILE
+    return path.read_text() if path is not None and path.is_file() else None
+
+
+def _say_if_resumed(folder: Path) -> None:
+    if any(folder.glob("*")):
         print("Resuming the healing that an earlier run began.", file=sys.stderr)
-    elif any(saved.parent.glob("*")):
+    elif any(folder.parent.glob("*/*")):
         warnings.warn(
             "An earlier run into this output had another source, data or options, so this one starts afresh. "
             "Until this one ends, the earlier command can still be resumed.",

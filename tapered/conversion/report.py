@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..aliases import Tokenizer
 from ..checkpoint.saving import TEXT_ONLY
 from ..inference.losses import perplexity
+from .corpora.corpus import Score
+from .options import Options
 from .sizing.planning import Plan
 
 _NOTICEABLE_NATS = 0.001
@@ -22,7 +25,7 @@ class Report:
     plan: Plan
     losses: dict[str, float] = field(default_factory=dict)
     held_out_tokens: int = 0
-    own_text: bool = False
+    own_text: bool = False  # the source wrote the text
     healing_kept: bool | None = None
     lens_parameters: int = 0
     exit_losses: dict[int, float] = field(default_factory=dict)
@@ -34,9 +37,25 @@ class Report:
     follows_changes: bool = False  # earlier steps changed the source, so its figures are not the first model's
     url: str | None = None
     is_multimodal: bool = False
+    tokenizer: Tokenizer | None = field(default=None, repr=False)  # the result's, if its vocabulary was trimmed
+
+    @classmethod
+    def of(cls, plan: Plan, scores: dict[str, Score], options: Options) -> "Report":
+        """From the scores of the source and of each stage, which may be none."""
+        report = cls(plan, own_text=options.data is None)
+        report.held_out_of_data = options.answers_only and options.eval_data is None
+        for stage, score in scores.items():
+            report.losses[stage] = score.loss
+            report.held_out_tokens = score.tokens
+            if score.matches is not None:
+                report.matches[stage] = score.matches
+        if "healed" in scores:
+            report.healing_kept = "converted" not in scores or scores["healed"].loss < scores["converted"].loss
+        return report
 
     @property
     def exact_match(self) -> dict[str, float]:
+        """By stage, the share of the held-out rows that were answered exactly."""
         return {stage: sum(rows) / len(rows) for stage, rows in self.matches.items()}
 
     @property
@@ -48,23 +67,49 @@ class Report:
         return self.plan.shrinks or bool(self.healing_kept)
 
     def figures(self) -> dict[str, Any]:
-        measured = {"losses": self.losses, "exact_match": self.exact_match, "exit_losses": self.exit_losses}
-        measured["losses"] = {k: v for k, v in self.losses.items() if k != "healed" or self.healing_kept}
-        counts = {"parameters_before": self.plan.parameters_before, "held_out_tokens": self.held_out_tokens}
-        return {name: value for name, value in (counts | measured).items() if value}
+        """For the history: what was measured on the weights as they are saved."""
+        losses = dict(self.losses)
+        if not self.healing_kept:
+            losses.pop("healed", None)
+        figures = {
+            "parameters_before": self.plan.parameters_before,
+            "held_out_tokens": self.held_out_tokens,
+            "losses": losses,
+            "exact_match": self.exact_match,
+            "exit_losses": self.exit_losses,
+        }
+        return {name: value for name, value in figures.items() if value}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as data, as `--json` prints it."""
+        return {
+            "plan": self.plan.to_dict(),
+            "losses": self.losses,
+            "held_out_tokens": self.held_out_tokens,
+            "exact_match": self.exact_match,
+            "held_out_rows": len(self.matches.get("source", ())),
+            "healing_kept": self.healing_kept,
+            "exit_losses": self.exit_losses,
+            "seconds": self.seconds,
+            "notes": self.notes() + self._advice(),
+            "url": self.url,
+        }
 
     def __str__(self) -> str:
-        lines = [
-            self.table(),
-            f"Time:       {self.seconds:.0f} s",
-            *self.notes(),
-            *[TEXT_ONLY] * self.is_multimodal,
-            *self._advice(),
-        ]
-        return "\n".join(lines + ([self.url] if self.url else []))
+        lines = [self.table(), f"Time:       {self.seconds:.0f} s", *self.notes()]
+        if self.is_multimodal:
+            lines.append(TEXT_ONLY)
+        lines += self._advice()
+        if self.url:
+            lines.append(self.url)
+        return "\n".join(lines)
 
     def table(self) -> str:
-        lines = [f"Widths:     {', '.join(map(str, self.plan.widths))}", self.plan.summary()]
+        """The shape and the figures."""
+        lines = [f"Widths:     {', '.join(map(str, self.plan.widths))}"]
+        if self.plan.changes_heads:
+            lines.append(f"Heads:      {', '.join(map(str, self.plan.kv_heads or ()))} for keys and values")
+        lines.append(self.plan.summary())
         if self.matches:
             shares = " -> ".join(f"{share:.1%} {stage}" for stage, share in self.exact_match.items())
             losses = " -> ".join(f"{loss:.4f} {stage}" for stage, loss in self.losses.items())
@@ -95,9 +140,11 @@ class Report:
     def notes(self) -> list[str]:
         """What anyone who uses the result should know."""
         lines = []
-        if kept := self._kept():
+        kept = self._kept()
+        if kept is not None:
+            share, error = kept
             lines.append(
-                "It keeps {:.2f} of the source's exact match (standard error {:.2f}), for this task only.".format(*kept)
+                f"It keeps {share:.2f} of the source's exact match (standard error {error:.2f}), for this task only."
             )
             if self.held_out_of_data:
                 lines.append("If the source was tuned on these rows, they favour it.")
@@ -114,6 +161,8 @@ class Report:
             )
         if self._added_loss() > _NOTICEABLE_NATS:
             lines.append(f"The model got worse: perplexity rose by {math.expm1(min(self._added_loss(), 50)):.1%}.")
+        if self.plan.vocabulary_after < self.plan.vocabulary_before:
+            lines.append("Its vocabulary is trimmed, so it needs its own tokenizer, which still encodes any text.")
         if self.lens_refitted:
             lines.append("The source's exit lens was fitted again, to the new weights.")
         if max(self.plan.changes) > 0 and not self.healing_kept:
@@ -130,17 +179,18 @@ class Report:
             lines.append(f"Next, {heal}, or fine-tune it with `tapered train`.")
         if not self.matches or not self.changes_outputs:
             return lines
-        if (kept := self._kept()) is None:
+        kept = self._kept()
+        if kept is None:
             return ["If the answers should be exact, tune the source first with `tapered train --answers-only`."]
-        if kept[0] < _ACCEPTABLE_SHARE:
+        share, error = kept
+        if share < _ACCEPTABLE_SHARE:
             heal = "heal on more tokens or rows" if self.healing_kept else "heal with --heal-tokens 400000"
             lines.append(f"This size cost too much, as it keeps under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
-        if abs(kept[0] - _ACCEPTABLE_SHARE) < kept[1]:
+        if abs(share - _ACCEPTABLE_SHARE) < error:
             rows = len(self.matches["source"])
             lines.append(f"{rows:,} rows are too few to be sure which side of {_ACCEPTABLE_SHARE} it is on.")
         if self.plan.shrinks and self.plan.parameters_after >= self.plan.parameters_before:
             lines.append("The result is no smaller than the source. For a smaller one, give --size.")
-        return (
-            lines
-            + ["--eval-data, with rows that neither model has seen, gives a fair comparison."] * self.held_out_of_data
-        )
+        if self.held_out_of_data:
+            lines.append("--eval-data, with rows that neither model has seen, gives a fair comparison.")
+        return lines

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ..aliases import Model
 from ..devices import Compute
 from ..errors import TaperedError
-from ..families.detecting.layout import first
+from ..families.detecting.watching import Call, state_of
 from ..inference.streaming import resident, streamed
 from ..modeling.modeling_tapered import DepthPass
 from ..progress import progress
@@ -23,7 +23,8 @@ Part = TypeVar("Part", bound=nn.Module)
 
 
 def working_copy(module: Part, compute: Compute) -> Part:
-    return copy.deepcopy(module).to(compute.device, torch.float32).requires_grad_(False)
+    """A float32 copy on the device. It is moved first and cast there, so that fewer bytes travel."""
+    return copy.deepcopy(module).to(compute.device).float().requires_grad_(False)
 
 
 class _Recorder(DepthPass):
@@ -31,10 +32,10 @@ class _Recorder(DepthPass):
 
     def __init__(self, layers: int) -> None:
         super().__init__(layers)
-        self.calls: list[tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]] = []
+        self.calls: list[Call] = []
 
     def run(self, depth: int, layer: Callable[..., Any], state: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.calls.append((state, args, kwargs))
+        self.calls.append(Call((state, *args), kwargs, state))
         return state
 
 
@@ -42,7 +43,8 @@ class LayerStream:
     """The states of a set of equal windows, moved through the model one layer at a time. They wait on the CPU."""
 
     def __init__(self, model: Model, windows: torch.Tensor, compute: Compute) -> None:
-        self.compute, self.depth = compute, 0
+        self.compute = compute
+        self.depth = 0
         body = model.base_model
         layers = len(body.decoder_layers)
 
@@ -54,12 +56,13 @@ class LayerStream:
 
         with streamed(model, compute.device), resident(body.get_input_embeddings(), compute.device):
             batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
-            # With no padding, they depend only on the batch's shape.
-            self.arguments = {len(ids): [call[1:] for call in record(ids)] for ids in (batches[0], batches[-1])}
-            self.states: list[torch.Tensor] = [
-                record(batch)[0][0].cpu()
-                for batch in progress("Embedding", batches, unit="batch", delay=2, leave=False)
-            ]
+            self.arguments: dict[int, list[tuple[Any, Any]]] = {}
+            self.states: list[torch.Tensor] = []
+            for batch in progress("Embedding", batches, unit="batch", delay=2, leave=False):
+                calls = record(batch)
+                self.states.append(calls[0].state.cpu())
+                if len(batch) not in self.arguments:  # with no padding, they depend only on the batch's shape
+                    self.arguments[len(batch)] = [(call.args[1:], call.kwargs) for call in calls]
         # DWA at the identity changes nothing, and its history would make memory grow with depth.
         dwa = working_copy(body.dwa, compute).cpu() if body.dwa is not None and body.dwa.offsets.any() else None
         self.passes = [DepthPass(layers, dwa) for _ in self.states]
@@ -70,11 +73,12 @@ class LayerStream:
         """The next layer's output for one batch, on the device. The stream does not move."""
         args, kwargs = self.arguments[len(state)][self.depth]
         with self.compute.autocast():
-            return first(layer(state.to(self.compute.device), *args, **kwargs)).float()
+            return state_of(layer(state.to(self.compute.device), *args, **kwargs)).float()
 
-    def own_weight(self) -> float:
+    def direct_weight(self) -> float:
         """The weight of the next layer's output in the next state, which is 1 unless DWA says otherwise."""
-        dwa, depth = self.passes[0].dwa, self.depth + 1
+        dwa = self.passes[0].dwa
+        depth = self.depth + 1
         return 1.0 if dwa is None else dwa.matrix()[depth, depth].item()
 
     def normed(self, final_norm: nn.Module) -> torch.Tensor:
@@ -83,6 +87,7 @@ class LayerStream:
         return torch.cat([final_norm(state.to(device)).to("cpu", dtype) for state in self.states]).flatten(0, 1)
 
     def advance(self, layer: nn.Module) -> None:
+        """Move the stream through `layer`, which stands for the next one."""
         states = progress("Running a layer", self.states, unit="batch", delay=5, leave=False)
         for depth_pass, state in zip(self.passes, states, strict=True):
             output = self.call(layer, state)
@@ -91,7 +96,14 @@ class LayerStream:
             state.copy_(depth_pass.advance(self.depth + 1, output.cpu()))
         self.depth += 1
 
+    def skip(self) -> None:
+        """Move past the next layer as if it added nothing."""
+        for depth_pass, state in zip(self.passes, self.states, strict=True):
+            state.copy_(depth_pass.advance(self.depth + 1, state.clone()))
+        self.depth += 1
+
     def fork(self) -> "LayerStream":
+        """A stream that is where this one is, and moves on apart from it."""
         twin = copy.copy(self)
         twin.states, twin.passes = copy.deepcopy((self.states, self.passes))
         return twin
@@ -111,3 +123,17 @@ class WeightStore:
             save_file(tensors, path)
             tensors = load_file(path)
         self.tensors |= tensors
+
+
+def store_block(model: Model, index: int, layer: nn.Module, name: str, store: WeightStore) -> None:
+    """Round one block of a working layer to the model's dtype, so that later fits see what is saved, and store it."""
+    prefix = f"{model.base_model_prefix}.{model.config.family.layers}.{index}.{name}."
+    weights = getattr(layer, name).state_dict(prefix=prefix)
+    stored = getattr(model.base_model.decoder_layers[index], name).state_dict(prefix=prefix)
+    rounded = {}
+    for key, weight in weights.items():
+        rounded[key] = weight.to(stored[key].dtype)  # a router's bias may be float32 in any model
+        if not rounded[key].isfinite().all():
+            raise TaperedError(f"{key} is not finite in {model.dtype}. Check the source, or save it in bfloat16.")
+        weight.copy_(rounded[key])
+    store.add(rounded)

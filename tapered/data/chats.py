@@ -1,90 +1,144 @@
 """Conversations as people store them, in the one form that chat templates take."""
 
-import ast
-import contextlib
-import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..aliases import Tokenizer
-from ..errors import TaperedError, first_line
+from ..errors import TaperedError
+from .values import is_empty, is_missing, json_text, scalar_text, unpacked
 
 Turn = dict[str, Any]
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one or two of these
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     "system": "system",
 }
-_NESTED = re.compile(r"""\s*[\[{]\s*[\[{'"]""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
+_OTHER_PARTS = (*_MEDIA_PARTS, "thinking", "tool_use", "tool_result", "refusal")
+_TEXT_KEYS = ("text", "value", "content")
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation. Its first `given` turns belong to the prompt, whoever speaks in them."""
+
+    turns: list[Turn]
+    tools: list[Any] | None = None
+    given: int = 0
+
+    @property
+    def system_prompt(self) -> str | None:
+        first = self.turns[0]
+        return first["content"] if first["role"] == "system" else None
+
+    def answers(self) -> list[int]:
+        """The indices of the turns to learn and to score."""
+        indices = []
+        for index in range(max(self.given, 1), len(self.turns)):
+            turn = self.turns[index]
+            weight = turn.get("weight", turn.get("train", 1))  # OpenAI's files mark a turn to pass over with 0
+            if turn["role"] == "assistant" and weight:
+                indices.append(index)
+        return indices
 
 
 def is_chat(value: Any) -> bool:
     """Whether this is a list of turns, with `role` and `content` or with ShareGPT's `from` and `value`."""
-    return isinstance(value, list) and bool(value) and all(map(_is_turn, value))
+    return isinstance(value, list) and bool(value) and all(_speaker(turn) is not None for turn in value)
 
 
-def _is_turn(turn: Any) -> bool:
-    names = {str(name).casefold() for name in turn} if isinstance(turn, dict) else set()
-    return "role" in names or names >= {"from", "value"}
+def is_surely_chat(value: Any) -> bool:
+    """Whether a known speaker has a turn in it. Other lists of objects have a `role` too, such as a company's staff."""
+    return is_chat(value) and any(str(_speaker(turn)).casefold() in _ROLES and _says_something(turn) for turn in value)
 
 
-def unpacked(value: Any, name: str) -> Any:
-    """Tables hold nested values as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise TaperedError(f"has text that is not JSON in its {name}. Correct it.") from error
+def _speaker(turn: Any) -> Any:
+    fields = _with_lower_case_keys(turn) if isinstance(turn, dict) else {}
+    if "role" in fields:
+        return fields["role"]
+    return fields.get("from") if "value" in fields else None
 
 
-def nested(value: Any) -> Any:
-    """The list or object that a table's cell holds as JSON, or as pandas writes it. Or else the cell."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) and _NESTED.match(value) else ():
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(value)
-    return value
+def _says_something(turn: Turn) -> bool:
+    return bool(_with_lower_case_keys(turn).keys() & {"content", "value", "tool_calls", "function_call"})
+
+
+def _with_lower_case_keys(turn: Turn) -> Turn:
+    return {str(name).casefold(): value for name, value in turn.items() if not is_missing(value)}
 
 
 def is_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    """Whether this is content in parts, such as `[{"type": "text", "text": "Hello"}]`."""
+    return isinstance(value, list) and all(_is_part(part) for part in value)
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in (*_TEXT_PARTS, *_OTHER_PARTS)
 
 
 def plain_text(content: Any) -> str:
-    """A string, a number, or a list of text parts."""
-    if content is None or isinstance(content, str | int | float):
-        return "" if content is None else str(content)
+    """The text of a string, a single value, or a list of text parts."""
     if not is_parts(content):
-        raise TaperedError(
-            f"holds a {type(content).__name__} where text or messages belong. Give a row for each example."
-        )
-    for part in content:
-        if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise TaperedError(f"has a part of type {part['type']!r}, and only text is read. Remove that part.")
-    return "".join(part["text"] for part in content)
+        return scalar_text(content)
+    return "".join(_text_of_part(part) for part in content)
+
+
+def _text_of_part(part: dict[str, Any]) -> str:
+    if part["type"] not in _TEXT_PARTS:
+        raise TaperedError(f"has a part of type {part['type']!r}, and only text is read. Remove that part.")
+    for key in _TEXT_KEYS:
+        if not is_missing(part.get(key)):
+            return scalar_text(part[key])
+    raise TaperedError("has a text part with nothing in it. Put its text under the key text.")
+
+
+def answer_text(content: Any) -> str:
+    """As `plain_text`. An answer may also be an object or a list of them, which is read as its JSON."""
+    is_objects = isinstance(content, list) and all(isinstance(item, dict) for item in content)
+    if isinstance(content, dict) or (is_objects and not is_parts(content)):
+        return json_text(content)
+    return plain_text(content)
 
 
 def standard_turn(given: Turn) -> Turn:
-    # Parquet gives every turn the keys of all turns, with `None` for those that it lacks.
-    turn = {name.casefold(): value for name, value in given.items() if value is not None}
-    named = str(turn.get("role") or turn.get("from"))
-    if named.casefold() not in _ROLES and "role" not in turn:
-        raise TaperedError(f"has a turn from {named!r}. Use one of: {', '.join(_ROLES)}.")
-    calls = unpacked(turn.pop("tool_calls", None) or turn.pop("function_call", None) or [], "tool calls")
-    if not calls and not {"content", "value"} & turn.keys():
+    """The turn with a `role` that templates know, text as its `content`, and any calls in OpenAI's form."""
+    turn = _with_lower_case_keys(given)
+    speaker = str(_speaker(turn))
+    if speaker.casefold() not in _ROLES and "role" not in turn:
+        raise TaperedError(f"has a turn from {speaker!r}. Use one of: {', '.join(_ROLES)}.")
+    role = _ROLES.get(speaker.casefold(), speaker)
+
+    listed_calls = turn.pop("tool_calls", None)
+    single_call = turn.pop("function_call", None)
+    calls = unpacked(listed_calls or single_call or [], "tool calls")
+    if not calls and not turn.keys() & {"content", "value"}:
         raise TaperedError(f"has a turn with no content, only {', '.join(turn)}. Put its text under content.")
     content = turn.get("content", turn.get("value"))
-    if named.casefold() == "function_call":
-        calls, content = unpacked(content, "function call"), ""
-    role = _ROLES.get(named.casefold(), named)
-    is_result = role == "tool" and isinstance(content, dict | list) and not is_parts(content)
-    standard = {name: value for name, value in turn.items() if name not in ("from", "value")}
-    standard |= {"role": role, "content": json.dumps(content, ensure_ascii=False) if is_result else plain_text(content)}
+    if speaker.casefold() == "function_call":
+        calls = unpacked(content, "function call")
+        content = ""
+
+    standard = {name: value for name, value in turn.items() if name not in ("from", "value", *REASONING_KEYS)}
+    standard["role"] = role
+    standard["content"] = _content_text(content, role)
+    reasonings = [turn[key] for key in REASONING_KEYS if not is_empty(turn.get(key))]
+    if reasonings:
+        standard["reasoning_content"] = plain_text(reasonings[0])
     if calls:
-        standard["tool_calls"] = [_standard_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        calls = calls if isinstance(calls, list) else [calls]
+        standard["tool_calls"] = [_standard_call(call) for call in calls]
     return standard
+
+
+def _content_text(content: Any, role: str) -> str:
+    if _is_part(content) and role != "tool":
+        return plain_text([content])
+    if role == "tool" and isinstance(content, dict | list) and not (content and is_parts(content)):
+        return json_text(content)
+    return answer_text(content) if role == "assistant" else plain_text(content)
 
 
 def _standard_call(call: Any) -> dict[str, Any]:
@@ -94,50 +148,6 @@ def _standard_call(call: Any) -> dict[str, Any]:
     # OpenAI's files hold the arguments as JSON text, which a template would quote a second time.
     arguments = unpacked(function.get("arguments") or function.get("parameters") or {}, "tool call's arguments")
     standard = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return standard | ({"id": call["id"]} if call.get("id") else {})
-
-
-@dataclass(frozen=True)
-class Chat:
-    turns: list[Turn]
-    tools: list[Any] | None = None
-    given: int = 0  # the first turns, which belong to the prompt whoever speaks in them
-
-    def render(self, tokenizer: Tokenizer, turns: list[Turn] | None = None, ask: bool = False) -> str:
-        """The text of these turns, or of all. `ask` opens the assistant's next turn."""
-        if not getattr(tokenizer, "chat_template", None):
-            raise TaperedError("is a chat, and the tokenizer has no chat template. Give it one, or give plain text.")
-        try:
-            return tokenizer.apply_chat_template(
-                self.turns if turns is None else turns, tools=self.tools, tokenize=False, add_generation_prompt=ask
-            )
-        except Exception as error:  # a template can raise anything
-            raise TaperedError(f"is refused by the chat template: {first_line(error)} Correct it.") from error
-
-    def checked_text(self, tokenizer: Tokenizer) -> str:
-        """The whole text. A template passes over what it does not know, so see that each rarer thing leaves a mark."""
-        text, mark = self.render(tokenizer), {"type": "function", "function": {"name": "\0", "arguments": {}}}
-        for index, turn in enumerate(self.turns):
-            change: Turn
-            if "tool_calls" in turn:
-                what, change = "tool calls", {"tool_calls": [*turn["tool_calls"][:-1], turn["tool_calls"][-1] | mark]}
-            elif turn["role"] not in ("user", "assistant", "system"):
-                what, change = f"{turn['role']!r} turn", {"content": "\0"}
-            else:
-                continue
-            if self.render(tokenizer, [*self.turns[:index], turn | change, *self.turns[index + 1 :]]) == text:
-                raise _left_out(what)
-        if self.turns[0]["role"] == "system" and self.turns[0]["content"] and len(self.turns) > 1:
-            # Some templates show it only with a request that is still open.
-            opening, other = self.turns[:2], [self.turns[0] | {"content": "\0"}, self.turns[1]]
-            if self.render(tokenizer, opening, ask=True) == self.render(tokenizer, other, ask=True):
-                raise _left_out("system turn")
-        if self.tools and Chat(self.turns).render(tokenizer) == text:
-            raise _left_out("tools")
-        return text
-
-
-def _left_out(what: str) -> TaperedError:
-    return TaperedError(
-        f"would lose its {what} in this chat template. Use a model that has them, or write them as text."
-    )
+    if call.get("id"):
+        standard["id"] = call["id"]
+    return standard

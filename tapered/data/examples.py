@@ -1,8 +1,6 @@
 """Rows that each stay a sequence of their own, and of which only the answers are scored."""
 
 import hashlib
-import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,16 +9,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from ..aliases import Config, Tokenizer
-from ..errors import TaperedError
-from .answers import AnswerMarker
 from .reading import Reading
-from .sources import Data, DataLike
-from .tokens import check_vocabulary, token_limit, window_length
 
 IGNORED = -100  # the label that transformers' losses skip
 Batch = dict[str, torch.Tensor]
-_DEFAULT_LENGTH = 2048
 _POOL_BATCHES = 16
 
 
@@ -34,6 +26,7 @@ class Examples(torch.utils.data.Dataset):
     is_whole: np.ndarray  # false for a row that was cut short
     left_out: int = 0  # rows that were cut short before their answer
     reading: Reading | None = None
+    numbers: np.ndarray | None = None  # each sequence's place in the data, which is the same for any tokenizer
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -53,7 +46,14 @@ class Examples(torch.utils.data.Dataset):
         return hashlib.sha256(self.pairs.data).hexdigest()
 
     def select(self, rows: np.ndarray) -> "Examples":
-        return replace(self, starts=self.starts[rows], lengths=self.lengths[rows], is_whole=self.is_whole[rows])
+        """Only the rows at these indices."""
+        return replace(
+            self,
+            starts=self.starts[rows],
+            lengths=self.lengths[rows],
+            is_whole=self.is_whole[rows],
+            numbers=None if self.numbers is None else self.numbers[rows],
+        )
 
     def spread(self, count: int | None) -> "Examples":
         """Up to `count` evenly spaced rows."""
@@ -74,24 +74,32 @@ class Examples(torch.utils.data.Dataset):
 
     def teach_ends(self, settings: GenerationConfig) -> None:
         """Make generation stop where the answers do. A base model's settings seldom list its template's end token."""
-        if unknown := self.unknown_ends(settings):
+        unknown = self.unknown_ends(settings)
+        if unknown:
             settings.eos_token_id = [*stop_tokens(settings), *unknown]
 
     def batches(self, tokens: int) -> list[np.ndarray]:
         """The indices of all rows, in groups of like length that hold at most `tokens` with their padding."""
-        order, groups = np.argsort(-self.lengths, kind="stable"), []
-        while len(order):
-            group, order = np.split(order, [max(1, tokens // self.lengths[order[0]])])
-            groups.append(group)
+        longest_first = np.argsort(-self.lengths, kind="stable")
+        groups = []
+        start = 0
+        while start < len(self):
+            count = max(1, tokens // self.lengths[longest_first[start]])
+            groups.append(longest_first[start : start + count])
+            start += count
         return groups
 
     def batch(self, rows: np.ndarray) -> Batch:
+        """The rows at these indices, padded."""
         return pad([self[row] for row in rows])
 
 
 def stop_tokens(settings: GenerationConfig) -> list[int]:
+    """The tokens at which generation stops."""
     ends = settings.eos_token_id
-    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    if ends is None:
+        return []
+    return [ends] if isinstance(ends, int) else list(ends)
 
 
 def pad(rows: Sequence[Batch]) -> Batch:
@@ -123,40 +131,3 @@ class SimilarLengths(torch.utils.data.Sampler[int]):
         pools = np.arange(len(order)) // (_POOL_BATCHES * self.batch)
         batches = order[np.lexsort((self.lengths[order], pools))].reshape(-1, self.batch)
         return iter([*random.permutation(batches).flatten().tolist(), *rest.tolist()])
-
-
-def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Config, seq_len: int | None) -> Examples:
-    """Read all of `data` into a temporary file. Rows of more than `seq_len` tokens are cut short, with a warning."""
-    if isinstance(data, Examples):
-        return data
-    data, longest = Data.of(data), window_length(seq_len, config, _DEFAULT_LENGTH)
-    limit, lengths, is_whole, left_out, count = token_limit(data), [], [], 0, 0
-    reading = Reading(str(data), answers_only=True)
-    with tempfile.TemporaryFile() as file:
-        for ids, marks in data.marked(tokenizer, AnswerMarker(tokenizer).mark, reading):
-            check_vocabulary(ids, config.vocab_size)
-            reading.note_start(reading.start or tokenizer.decode(ids))
-            if not any(marks[1:longest]):
-                left_out += 1
-                continue
-            file.write(np.stack([ids, np.where(marks, ids, IGNORED)], axis=1)[:longest].astype(np.int32).tobytes())
-            lengths.append(min(len(ids), longest))
-            is_whole.append(len(ids) <= longest)
-            if (count := count + lengths[-1]) >= limit:
-                reading.is_stopped = True
-                break
-        has_room = longest < config.max_position_embeddings
-        fix = "Raise --seq-len, or shorten them." if has_room else "The model has no more positions, so shorten them."
-        if not lengths:
-            raise TaperedError(f"In no row of {data} does the answer start within {longest} tokens. {fix}")
-        if cut := is_whole.count(False) + left_out:
-            warnings.warn(
-                f"{cut:,} of {len(lengths) + left_out:,} rows of {data} are cut short at {longest} tokens. "
-                f"{left_out:,} of those lose their whole answer, and are left out. {fix}",
-                stacklevel=1,
-            )
-        file.flush()
-        reading.tokens = count
-        reading.show()
-        pairs, sizes = np.memmap(file, dtype=np.int32, mode="r", shape=(count, 2)), np.array(lengths)
-        return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole), left_out, reading)

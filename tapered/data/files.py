@@ -1,5 +1,6 @@
 """Local files as lines or rows. `datasets` opens, decompresses and decodes them."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -9,12 +10,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..errors import TaperedError
 from ..progress import progress
 from .chats import is_chat
 from .columns import Row, known_shapes
 from .tables import table_rows
+from .values import WrittenNumber, parse_json, without_nulls
 
+_BATCH_ROWS = 256
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _FORMATS = {
     ".txt": "text",
@@ -43,7 +48,8 @@ def file_format(path: Path) -> str | None:
     return _FORMATS.get(path.suffix.lower())
 
 
-def _stream(builder: str, path: Path, **options: Any) -> Iterator[dict[str, list[Any]]]:
+@contextlib.contextmanager
+def _opened(builder: str, path: Path, **options: Any) -> Iterator[Any]:
     import datasets
 
     # `datasets` reads a path as a pattern or a URL. Under a plain name, brackets and colons cannot be mistaken.
@@ -51,16 +57,24 @@ def _stream(builder: str, path: Path, **options: Any) -> Iterator[dict[str, list
         suffix = path.suffix.lower() if path.suffix.lower() in _COMPRESSIONS else ""
         link = Path(folder, f"data{suffix}")
         link.symlink_to(path.resolve())
-        stream = datasets.load_dataset(
-            builder, data_files=str(link), split="train", streaming=True, cache_dir=folder, **options
+        yield datasets.load_dataset(
+            builder,
+            data_files=str(link),
+            split="train",
+            streaming=True,
+            cache_dir=folder,
+            **options,
         )
-        yield from stream.iter(batch_size=256)
 
 
 def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a text file, with their ends."""
     size = None if path.suffix.lower() in _COMPRESSIONS else path.stat().st_size
-    with progress(f"Reading {path.name}", total=size, unit="B", unit_scale=True, delay=2) as bar:
-        for batch in _stream("text", path, encoding="utf-8-sig", keep_linebreaks=True, chunksize=1 << 20):
+    with (
+        progress(f"Reading {path.name}", total=size, unit="B", unit_scale=True, delay=2) as bar,
+        _opened("text", path, encoding="utf-8-sig", keep_linebreaks=True, chunksize=1 << 20) as stream,
+    ):
+        for batch in stream.iter(batch_size=_BATCH_ROWS):
             for line in batch["text"]:
                 if "\0" in line:
                     raise TaperedError("It holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
@@ -69,15 +83,25 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
+    """The rows of a Parquet file."""
     from pyarrow.parquet import read_metadata
 
-    rows = (
-        dict(zip(batch, values, strict=True))
-        for batch in _stream("parquet", path, batch_size=256)
-        for values in zip(*batch.values(), strict=True)
-    )
     count = None if path.suffix.lower() in _COMPRESSIONS else read_metadata(path).num_rows
-    yield from progress(f"Reading {path.name}", rows, total=count, unit="row", delay=2)
+    with _opened("parquet", path, batch_size=_BATCH_ROWS) as stream:
+        yield from progress(f"Reading {path.name}", arrow_rows(stream), total=count, unit="row", delay=2)
+
+
+def arrow_rows(dataset: Any) -> Iterator[Row]:
+    """The rows of a `datasets` object, without what Arrow added to them."""
+    features = dataset.features or {}
+    short_floats = [name for name, kind in features.items() if getattr(kind, "dtype", None) == "float32"]
+    for batch in dataset.with_format(None).iter(batch_size=_BATCH_ROWS):
+        for values in zip(*batch.values(), strict=True):
+            row = {name: without_nulls(value) for name, value in zip(batch, values, strict=True)}
+            for name in short_floats:  # as a Python float, 19.9 would gain digits
+                if row[name] is not None:
+                    row[name] = WrittenNumber(str(np.float32(row[name])))
+            yield row
 
 
 def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
@@ -113,11 +137,13 @@ def _is_json(line: str) -> bool:
 
 
 def _parse_json(text: str, first_line: int) -> Any:
-    if ("\\ud" in text or "\\uD" in text) and (half := next((m for m in _ESCAPE.finditer(text) if m[1]), None)):
-        line = first_line + text.count("\n", 0, half.start())
-        raise TaperedError(f"Line {line} holds {half[0]}, which is half of a character. Remove it.")
+    if "\\ud" in text or "\\uD" in text:
+        for escape in _ESCAPE.finditer(text):
+            if escape[1]:
+                line = first_line + text.count("\n", 0, escape.start())
+                raise TaperedError(f"Line {line} holds {escape[0]}, which is half of a character. Remove it.")
     try:
-        return json.loads(text.rstrip())
+        return parse_json(text.rstrip())
     except json.JSONDecodeError as error:
         raise TaperedError(f"Line {first_line + error.lineno - 1} is not JSON ({error.msg}). Correct it.") from error
 

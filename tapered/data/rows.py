@@ -7,8 +7,20 @@ from typing import Any
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError
-from .chats import Chat, Turn, is_chat, nested, plain_text, standard_turn, unpacked
-from .columns import ALPACA, CHATS, SYSTEM, TOOLS, Row, check_nothing_is_missed, choose_columns, is_empty, wanted_names
+from .chats import Chat, Turn, answer_text, is_chat, is_surely_chat, plain_text, standard_turn
+from .columns import (
+    ALPACA,
+    CHATS,
+    SYSTEM,
+    TEXT,
+    TOOLS,
+    Row,
+    check_nothing_is_missed,
+    choose_columns,
+    wanted_names,
+)
+from .templates import ChatTemplate
+from .values import Cell, is_empty, nested, unpacked
 
 __all__ = ["Record", "about_row", "has_content", "records", "row_texts", "wanted_names"]
 
@@ -24,9 +36,10 @@ class Record:
     unread: tuple[str, ...] = ()
 
     def text(self, tokenizer: Tokenizer) -> str:
+        """The whole row as running text."""
         with about_row(self.number):
             if isinstance(self.content, Chat):
-                return self.content.checked_text(tokenizer)
+                return ChatTemplate(tokenizer).whole_text(self.content)
             return "\n".join(filter(None, self.content))
 
 
@@ -36,10 +49,11 @@ def about_row(number: int) -> Iterator[None]:
     try:
         yield
     except TaperedError as error:
-        raise TaperedError(f"Row {number} {error}") from error
+        raise type(error)(f"Row {number} {error}") from error
 
 
 def has_content(row: Row) -> bool:
+    """Whether any column holds anything."""
     return not all(map(is_empty, row.values()))
 
 
@@ -52,7 +66,8 @@ def records(
     rows: Iterable[Row], text_columns: Sequence[str], tokenizer: Tokenizer | None, needs_answer: bool = False
 ) -> Iterator[Record]:
     """One for each row that holds anything. The first decides the columns, and the others must agree."""
-    columns, has_template = tuple(text_columns), bool(getattr(tokenizer, "chat_template", None))
+    columns = tuple(text_columns)
+    has_template = bool(getattr(tokenizer, "chat_template", None))
     for number, given in enumerate(rows, 1):
         if not isinstance(given, dict):
             raise TaperedError(f"Row {number} is a {type(given).__name__}. Give each row as a dict of columns.")
@@ -60,83 +75,131 @@ def records(
             continue
         row = {str(name).strip().casefold(): value for name, value in given.items()}
         columns = columns or choose_columns(row, needs_answer)
+        is_alpaca = columns == ALPACA and not text_columns
         with about_row(number):
-            if missing := [name for name in columns if name not in given and name.casefold() not in row]:
-                raise TaperedError(
-                    f"has no column {missing[0]!r}. Its columns are: {', '.join(given)[:300]}. "
-                    "Name one that every row has with --text-column."
-                )
+            values = _named_values(given, row, columns)
             if not text_columns:
                 check_nothing_is_missed(row, columns, needs_answer)
-            if is_alpaca := columns == ALPACA and not text_columns:
-                used, content = _alpaca(row, has_template)
-            else:
-                used, content = _read({name: given.get(name, row.get(name.casefold())) for name in columns}, row)
+            used, content = _read_alpaca(row, has_template) if is_alpaca else _read(values, row)
         taken = {name.casefold() for name in used}
         unread = tuple(name for name, value in row.items() if name not in taken and not is_empty(value))
-        yield Record(number, used, content, "\n" * is_alpaca, unread)
+        yield Record(number, used, content, "\n" if is_alpaca else "", unread)
+
+
+def _named_values(given: Row, row: Row, columns: tuple[str, ...]) -> dict[str, Any]:
+    """A name's own letter case goes first, for a row that has two columns which differ only in that."""
+    values = {}
+    for name in columns:
+        if name not in given and name.casefold() not in row:
+            raise TaperedError(
+                f"has no column {name!r}. Its columns are: {', '.join(given)[:300]}. "
+                "Name one that every row has with --text-column."
+            )
+        values[name] = given.get(name, row.get(name.casefold()))
+    return values
 
 
 def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] | Chat]:
-    names, cells = tuple(values), [_cell(name.casefold(), value) for name, value in values.items()]
-    if not any(map(is_chat, cells)):
-        return names, [_text(cell) for cell in cells]
-    *prompts, answer = cells
-    given = [turn for prompt in prompts for turn in _turns(prompt, "user")]
-    if given and is_chat(answer) and (whole := _turns(answer, ""))[: len(given)] == given:
-        answer = whole[len(given) :]  # some data sets repeat the prompt in the completion
-    return _chat(names, given + _turns(answer, "assistant"), len(given), row)
+    names = tuple(values)
+    parses_strings = _strings_hold_chats(values)
+    chats = [_chat_in(name.casefold(), value, parses_strings) for name, value in values.items()]
+    *prompts, answer = values.values()
+    if not any(chats):
+        last = answer_text(answer) if prompts else plain_text(answer)
+        return names, [_checked(text) for text in (*map(plain_text, prompts), last)]
+
+    given = []
+    for chat, prompt in zip(chats, prompts, strict=False):
+        given += chat or _turns(plain_text(prompt), "user")
+    answers = chats[-1] or _turns(answer_text(answer), "assistant")
+    if given and answers[: len(given)] == given:  # some data sets repeat the prompt in the completion
+        answers = answers[len(given) :]
+    return _chat(names, given + answers, len(given), row)
 
 
-def _cell(name: str, value: Any) -> Any:
-    inner = nested(value)
-    return inner if is_chat(inner) or (name in CHATS and isinstance(inner, list)) else value
+def _strings_hold_chats(values: dict[str, Any]) -> bool:
+    """Whether columns that are not named as chats are chats that were saved as strings. The first column decides.
+
+    An answer may well be JSON, and a prompt may quote a chat. So outside a table, every column must be one.
+    """
+    name, first = next(iter(values.items()))
+    if (name.casefold(),) == TEXT or not is_surely_chat(nested(first)):
+        return False
+    return isinstance(first, Cell) or all(_are_turns(nested(value)) for value in values.values())
 
 
-def _turns(value: Any, role: str) -> list[Turn]:
-    if is_empty(value):
-        return []
-    return [standard_turn(turn) for turn in value] if is_chat(value) else [{"role": role, "content": _text(value)}]
+def _are_turns(value: Any) -> bool:
+    return is_surely_chat(value) or is_surely_chat([value])
 
 
-def _text(value: Any) -> str:
-    text = plain_text(value)
+def _chat_in(name: str, value: Any, parses_strings: bool) -> list[Turn] | None:
+    """The turns that a column holds, if it holds any. Preference rows hold their answer as one turn."""
+    inner = nested(value) if parses_strings or name in CHATS else value
+    if (name in CHATS and is_chat(inner)) or _are_turns(inner):
+        return [standard_turn(turn) for turn in (inner if isinstance(inner, list) else [inner])]
+    if name in CHATS and isinstance(inner, list) and inner:
+        raise TaperedError(f"has {name} that are not turns. Give each one a role and a content.")
+    return None
+
+
+def _turns(text: str, role: str) -> list[Turn]:
+    return [{"role": role, "content": _checked(text)}] if text else []
+
+
+def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise TaperedError("holds half of a character, a lone surrogate. Correct it.") from error
-    return text
+    return str(text)
 
 
 def _chat(names: tuple[str, ...], turns: list[Turn], given: int, row: Row) -> tuple[tuple[str, ...], Chat]:
     """With the row's `system` and `tools`, which are part of what the model is told."""
-    told, listed = (_first_filled(row, set(choices) - set(names)) for choices in (SYSTEM, TOOLS))
-    told = [] if turns[0]["role"] == "system" else told
-    system = [turn for name in told for turn in _turns(row[name], "system")]
-    tools = [
-        tool if not isinstance(tool, dict) or "function" in tool else {"type": "function", "function": tool}
-        for name in listed
-        for tool in unpacked(row[name], name)
-    ]
-    return (*told, *listed, *names), Chat(system + turns, tools or None, len(system) + given)
+    tools = None
+    tools_column = _first_filled(row, set(TOOLS) - set(names))
+    if tools_column:
+        names = (tools_column, *names)
+        tools = [_standard_tool(tool) for tool in unpacked(row[tools_column], tools_column)]
+    system = []
+    system_column = _first_filled(row, set(SYSTEM) - set(names))
+    if system_column and turns[0]["role"] != "system":
+        names = (system_column, *names)
+        value = row[system_column]
+        system = _chat_in(system_column, value, parses_strings=False) or _turns(plain_text(value), "system")
+    return names, Chat(system + turns, tools or None, len(system) + given)
 
 
-def _first_filled(row: Row, names: Iterable[str]) -> list[str]:
-    return [name for name in sorted(names) if not is_empty(row.get(name))][:1]
+def _standard_tool(tool: Any) -> Any:
+    is_bare_function = isinstance(tool, dict) and "function" not in tool
+    return {"type": "function", "function": tool} if is_bare_function else tool
 
 
-def _alpaca(row: Row, has_template: bool) -> tuple[tuple[str, ...], list[str] | Chat]:
+def _first_filled(row: Row, names: Iterable[str]) -> str | None:
+    return next((name for name in sorted(names) if not is_empty(row.get(name))), None)
+
+
+def _read_alpaca(row: Row, has_template: bool) -> tuple[tuple[str, ...], list[str] | Chat]:
     """A chat where the tokenizer can render one, and otherwise a prompt that ends its line, and the answer."""
-    names = tuple(name for name in ("history", "instruction", "input", "output") if name in row)
-    history = unpacked(row.get("history") or [], "history")
+    names: tuple[str, ...] = tuple(name for name in ("history", "instruction", "input", "output") if name in row)
+    history = [] if is_empty(row.get("history")) else unpacked(row["history"], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise TaperedError("has a history that is not a list of [request, answer] pairs. Correct it.")
-    request = "\n".join(filter(None, (_text(row.get(name)) for name in ("instruction", "input"))))
+    parts = [plain_text(row.get(name)) for name in ("instruction", "input")]
+    request = "\n".join(filter(None, parts))
+    answer = answer_text(row["output"])
+
     if not has_template and not history and not _first_filled(row, TOOLS):
-        told = _first_filled(row, SYSTEM)
-        return (*told, *names), ["\n".join([*(_text(row[name]) for name in told), request]), _text(row["output"])]
-    turns = [turn for asked, said in history for turn in _turns(asked, "user") + _turns(said, "assistant")]
+        system_column = _first_filled(row, SYSTEM)
+        if system_column:
+            names = (system_column, *names)
+            request = f"{plain_text(row[system_column])}\n{request}"
+        return names, [_checked(request), _checked(answer)]
+
+    turns = []
+    for asked, said in history:
+        turns += _turns(plain_text(asked), "user") + _turns(answer_text(said), "assistant")
     turns += _turns(request, "user")
     if not turns:
         raise TaperedError("has no instruction. Correct or remove it.")
-    return _chat(names, turns + _turns(row["output"], "assistant"), len(turns), row)
+    return _chat(names, turns + _turns(answer, "assistant"), len(turns), row)

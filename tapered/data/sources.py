@@ -4,10 +4,10 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
@@ -16,7 +16,6 @@ from . import files
 from .reading import Reading
 from .rows import Record, has_content, records, wanted_names
 
-Item = TypeVar("Item")
 Document = Iterable[str]  # its text, in pieces of any size
 
 
@@ -40,9 +39,16 @@ class Data:
 
     @classmethod
     def of(cls, data: "DataLike") -> "Data":
+        """From a name, a list of names, a `datasets` object or a list of rows."""
         if isinstance(data, Data):
             return data
+        if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+            return cls([data])
         return cls(data if isinstance(data, list | tuple) else [data])
+
+    def repeatable(self) -> "Data":
+        """The same data, able to be read again even if a source is a generator."""
+        return replace(self, sources=[_Replay(each) if isinstance(each, Iterator) else each for each in self.sources])
 
     def __str__(self) -> str:
         return ", ".join(str(source) if _is_name(source) else "the data set" for source in self.sources)
@@ -65,7 +71,7 @@ class Data:
 
         names = [part.sources[0] for part in self.parts() if isinstance(part.sources[0], str)]
         found = (self.config in datasets.get_dataset_config_names(name) for name in names)
-        return bool(names) and all(_explained(found, str(self)))
+        return bool(names) and all(explained(found, str(self)))
 
     def _has_columns(self) -> bool:
         wanted = wanted_names(self.text_columns)
@@ -78,31 +84,33 @@ class Data:
         """A text file is one document, and so is each row of anything else. `reading` counts them as they go."""
         reading = reading or Reading(str(self))
         for part in self.parts():
-            if _is_text_file(source := part.sources[0]):
+            source = part.sources[0]
+            if _is_text_file(source):
                 reading.files += 1
-                yield _explained(files.read_lines(source), str(part))
+                yield explained(files.read_lines(source), str(part))
             else:
-                yield from ([text] for text in _explained(part._texts(tokenizer, reading), str(part)))
+                for text in explained(part._texts(tokenizer, reading), str(part)):
+                    yield [text]
 
     def _texts(self, tokenizer: Tokenizer, reading: Reading) -> Iterator[str]:
         for record in self._records(tokenizer, reading, needs_answer=False):
-            if (text := record.text(tokenizer)).strip():
+            text = record.text(tokenizer)
+            if text.strip():
                 reading.rows += 1
                 yield text
             else:
                 reading.empty_rows += 1
 
-    def marked(self, tokenizer: Tokenizer, mark: Callable[[Record], list[Item]], reading: Reading) -> Iterator[Item]:
-        """What `mark` makes of each row."""
-        for part in self.parts():
-            if _is_text_file(part.sources[0]):
-                raise TaperedError(
-                    f"--answers-only needs rows with an answer, and {part} is plain text. "
-                    "Give rows with prompt and completion columns, or messages."
-                )
-            for items in _explained(map(mark, part._records(tokenizer, reading, needs_answer=True)), str(part)):
-                reading.rows += 1
-                yield from items
+    def answered_records(self, tokenizer: Tokenizer, reading: Reading) -> Iterator[Record]:
+        """The rows of one of the `parts`, each of which should have an answer."""
+        if _is_text_file(self.sources[0]):
+            raise TaperedError(
+                "--answers-only needs rows with an answer, and this is plain text. "
+                "Give rows with prompt and completion columns, or messages."
+            )
+        for record in self._records(tokenizer, reading, needs_answer=True):
+            reading.rows += 1
+            yield record
 
     def _records(self, tokenizer: Tokenizer, reading: Reading, needs_answer: bool) -> Iterator[Record]:
         rows = self._rows(self.sources[0], wanted_names(self.text_columns))
@@ -113,9 +121,10 @@ class Data:
     def rows(self, columns: Collection[str]) -> Iterator[files.Row]:
         """The rows that hold anything, with their names in lower case. A CSV's header must have one of `columns`."""
         for part in self.parts():
-            if not _is_text_file(source := part.sources[0]):
-                for row in _explained(filter(has_content, self._rows(source, columns)), str(part)):
-                    yield {name.strip().casefold(): value for name, value in row.items()}
+            if _is_text_file(part.sources[0]):
+                continue
+            for row in explained(filter(has_content, self._rows(part.sources[0], columns)), str(part)):
+                yield {name.strip().casefold(): value for name, value in row.items()}
 
     def _rows(self, source: Any, columns: Collection[str]) -> Iterator[files.Row]:
         if isinstance(source, str):
@@ -123,13 +132,27 @@ class Data:
 
             stream = datasets.load_dataset(source, self.config, split=self.split, streaming=True)
             count = getattr((stream.info.splits or {}).get(self.split), "num_examples", None)
-            yield from progress(f"Reading {source}", stream, total=count, unit="row", delay=2)
+            yield from progress(f"Reading {source}", files.arrow_rows(stream), total=count, unit="row", delay=2)
         elif not isinstance(source, Path):
-            yield from progress("Reading rows", source, unit="row", delay=2)
+            is_arrow = hasattr(source, "features") and hasattr(source, "iter")  # as `datasets` may not be installed
+            yield from progress("Reading rows", files.arrow_rows(source) if is_arrow else source, unit="row", delay=2)
         elif files.file_format(source) == "csv":
             yield from files.read_csv(source, columns)
+        elif files.file_format(source) == "json":
+            yield from files.read_json(source)
         else:
-            yield from (files.read_json if files.file_format(source) == "json" else files.read_parquet)(source)
+            yield from files.read_parquet(source)
+
+
+class _Replay:
+    """Keeps the rows that a generator has given, and no more."""
+
+    def __init__(self, rows: Iterator[Any]) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[Any]:
+        self.rows, copy = itertools.tee(self.rows)
+        return copy
 
 
 DataLike = Data | str | os.PathLike[str] | Iterable[Any]
@@ -137,11 +160,9 @@ DataLike = Data | str | os.PathLike[str] | Iterable[Any]
 
 def local_paths(data: DataLike | None) -> list[Path]:
     """The files and folders that `data` names, which an output must not replace."""
-    return [
-        Path(source)
-        for source in Data.of([] if data is None else data).sources
-        if _is_name(source) and os.path.exists(source)
-    ]
+    if data is None:
+        return []
+    return [Path(source) for source in Data.of(data).sources if _is_name(source) and os.path.exists(source)]
 
 
 def _is_name(source: Any) -> bool:
@@ -164,7 +185,8 @@ def _expand(source: Any) -> list[Any]:
     if os.path.isdir(source):
         visible = [entry for entry in sorted(path.iterdir()) if entry.name[0] != "." and entry.name != "README.md"]
         found = [entry for entry in visible if _is_data_file(entry)]
-        if found and (skipped := [entry.name for entry in visible if not _is_data_file(entry)]):
+        skipped = [entry.name for entry in visible if not _is_data_file(entry)]
+        if found and skipped:
             warnings.warn(f"{len(skipped)} entries of {path} are not read, such as {skipped[0]}.", stacklevel=1)
         if not found:
             raise TaperedError(f"The folder {path} has no text, JSON, CSV or Parquet file. Give one that has.")
@@ -176,17 +198,17 @@ def _expand(source: Any) -> list[Any]:
     return [str(source)]
 
 
-def _explained(items: Iterator[Any], name: str) -> Iterator[Any]:
+def explained(items: Iterator[Any], name: str) -> Iterator[Any]:
     """Pass texts or rows on, and turn a failure to read them, or their absence, into an error that names the source."""
     is_empty = True
     try:
         for item in items:
-            is_empty = is_empty and not str(item).strip()
+            is_empty = is_empty and isinstance(item, str) and not item.strip()
             yield item
     except UnicodeDecodeError as error:
         raise TaperedError(f"Cannot read {name}: it is not UTF-8 text. Save it as UTF-8.") from error
     except TaperedError as error:
-        raise TaperedError(f"Cannot read {name}. {error}") from error
+        raise type(error)(f"Cannot read {name}. {error}") from error
     except Exception as error:  # each format, compression and transport has error classes of its own
         raise TaperedError(f"Cannot read {name}: {first_line(error)} Check its name and contents.") from error
     if is_empty:

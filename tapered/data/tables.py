@@ -4,9 +4,12 @@ import csv
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from ..errors import TaperedError
+from ..global_effects import allow_long_csv_cells
 from .columns import Row
+from .values import Cell
 
 _TITLE_ROWS = 10
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
@@ -20,8 +23,8 @@ def table_rows(text: Iterable[str], wanted: Collection[str], delimiters: str = "
     head = list(itertools.islice(lines, _TITLE_ROWS))
     if not head:
         return
+    allow_long_csv_cells()
     skipped, delimiter = _find_header([line for _, line in head], wanted, delimiters)
-    csv.field_size_limit(2**31 - 1)  # the default refuses a long document
     spanned: list[tuple[int, str]] = []  # the lines of the row at hand
 
     def noted() -> Iterator[str]:
@@ -29,7 +32,7 @@ def table_rows(text: Iterable[str], wanted: Collection[str], delimiters: str = "
             spanned.append(numbered)
             yield numbered[1]
 
-    is_spaced = f"{delimiter} " in head[skipped][1]  # otherwise a cell's leading space is part of its text
+    is_spaced = _is_spaced(head[skipped][1], delimiter)
     reader = csv.reader(noted(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     try:
         header = [name.strip() for name in next(reader)]
@@ -41,9 +44,16 @@ def table_rows(text: Iterable[str], wanted: Collection[str], delimiters: str = "
             _check_row(cells, spanned, header, delimiter)
             spanned.clear()
             if any(cell.strip() for cell in cells) and cells != header:  # files joined end to end repeat it
-                yield dict(itertools.zip_longest(header, cells, fillvalue=""))
+                yield dict(itertools.zip_longest(header, map(Cell, cells), fillvalue=""))
     except csv.Error as error:
         raise TaperedError(f"Line {spanned[0][0]} opens a quote that does not end its cell. {_QUOTES}") from error
+
+
+def _is_spaced(header: str, delimiter: str) -> bool:
+    """Whether the file has a space after every delimiter. Otherwise a cell's leading space is part of its text."""
+    outside_quotes = re.sub(r'"[^"]*"', '""', header)
+    later_cells = outside_quotes.rstrip().split(delimiter)[1:]
+    return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
 
 
 def _check_row(cells: list[str], spanned: list[tuple[int, str]], header: list[str], delimiter: str) -> None:
@@ -59,28 +69,66 @@ def _check_row(cells: list[str], spanned: list[tuple[int, str]], header: list[st
     if delimiter in "\t|":
         is_doubtful = any(are_rows[1:])
     else:
-        is_doubtful = len(split) > 1 < len(header) and all(are_rows) and all(_ID.fullmatch(row[0]) for row in split)
+        has_several = len(split) > 1 and len(header) > 1
+        is_doubtful = has_several and all(are_rows) and all(_ID.fullmatch(row[0]) for row in split)
     if is_doubtful:
         raise TaperedError(f"Line {first} opens a quote that line {last} closes, across what look like rows. {_QUOTES}")
 
 
-def _find_header(lines: list[str], wanted: Collection[str], delimiters: str) -> tuple[int, str]:
+class _Line(NamedTuple):
+    """A line near the top of a table, split by the delimiter that gives it the most cells."""
+
+    position: int
+    delimiter: str
+    cells: list[str]  # those that hold anything
+
+    def count_of(self, wanted: Collection[str]) -> int:
+        return sum(cell.casefold() in wanted for cell in self.cells)
+
+    @property
+    def has_only_names(self) -> bool:
+        return all(_NAME.fullmatch(cell.replace(" ", "_")) for cell in self.cells)
+
+
+def _find_header(texts: list[str], wanted: Collection[str], delimiters: str) -> tuple[int, str]:
     """The header's index and delimiter. It names a `wanted` column, or is the one name above a single column."""
-    seen: list[tuple[int, str, list[str]]] = []
-    for index, line in enumerate(lines):
-        splits = {mark: [cell.strip() for cell in next(csv.reader([line], delimiter=mark))] for mark in delimiters}
+    lines = []
+    for position, text in enumerate(texts):
+        splits = {mark: next(csv.reader([text], delimiter=mark)) for mark in delimiters}
         delimiter = max(splits, key=lambda mark: len(splits[mark]))
-        if cells := [cell for cell in splits[delimiter] if cell]:
-            seen.append((index, delimiter, cells))
-        if len(cells) > 1:  # not a title or an empty row, so no header comes after it
-            break
-    if named := [line for line in seen if any(cell.casefold() in wanted for cell in line[2])]:
-        is_titled = len(named[-1][2]) > 1 and all(_NAME.fullmatch(cell.replace(" ", "_")) for cell in named[-1][2])
-        return named[-1 if is_titled else 0][:2]
-    are_names = [all(map(_NAME.fullmatch, cells)) for _, _, cells in seen]
-    if are_names[:2] == [True, False] and len(seen[0][2]) == 1:
-        return seen[0][:2]
-    columns = next((cells for _, _, cells in seen if len(cells) > 1), seen[0][2] if seen else [])
-    raise TaperedError(
-        f"Its columns are: {', '.join(columns)[:300]}. Name the one to read with --text-column, or add a header."
-    )
+        cells = [cell.strip() for cell in splits[delimiter] if cell.strip()]
+        if cells:
+            lines.append(_Line(position, delimiter, cells))
+    header = _named_header(lines, wanted) or _lone_header(lines)
+    if header is None:
+        columns = next((line.cells for line in lines if len(line.cells) > 1), lines[0].cells if lines else [])
+        raise TaperedError(
+            f"Its columns are: {', '.join(columns)[:300]}. Name the one to read with --text-column, or add a header."
+        )
+    return header.position, header.delimiter
+
+
+def _named_header(lines: list[_Line], wanted: Collection[str]) -> _Line | None:
+    """The first line that names a wanted column, unless that is a title, or a row under another header."""
+    header = None
+    for line in lines:
+        if header is None and line.count_of(wanted):
+            header = line
+        elif header is not None and line.count_of(wanted) and len(line.cells) > 1:
+            # A title may have a wanted word in it. The header under it has more, or is the first line of several names.
+            is_under_lone_title = len(header.cells) == 1 and line.has_only_names
+            if is_under_lone_title or (line.count_of(wanted) > header.count_of(wanted) and line.has_only_names):
+                header = line
+    if header is None:
+        return None
+    above = [line for line in lines if line.position < header.position and len(line.cells) > 1]
+    is_surely_header = header.count_of(wanted) > 1 or all(len(line.cells) < len(header.cells) for line in above)
+    if not is_surely_header and any(line.has_only_names for line in above):
+        return None  # one of those may be the header, and this a row that holds the word
+    return header
+
+
+def _lone_header(lines: list[_Line]) -> _Line | None:
+    """A single name, above text that is no name."""
+    are_names = [all(_NAME.fullmatch(cell) for cell in line.cells) for line in lines[:2]]
+    return lines[0] if are_names == [True, False] and len(lines[0].cells) == 1 else None

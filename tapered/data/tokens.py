@@ -15,6 +15,7 @@ from ..aliases import Config, Tokenizer
 from ..errors import TaperedError, check_count
 from .reading import Reading
 from .sources import Data, DataLike, Document
+from .template_options import fixed_options
 
 MIN_TOKENS = 16
 _PIECE_CHARACTERS = 1 << 14
@@ -118,14 +119,18 @@ def tokenize(data: DataLike | Tokens, tokenizer: Tokenizer, vocab_size: int) -> 
     if isinstance(data, Tokens):
         return data
     data = Data.of(data)
-    limit, first_token = token_limit(data), first_token_of(tokenizer)
-    count, reading = 0, Reading(str(data))
+    limit = token_limit(data)
+    first_token = first_token_of(tokenizer)
+    reading = Reading(str(data), template_options=fixed_options(tokenizer))
+    count = 0
     with tempfile.TemporaryFile() as file:
         for ids, so_far in _encode(data.documents(tokenizer, reading), tokenizer, first_token, reading):
             check_vocabulary(ids, vocab_size)
             file.write(np.array(ids, dtype=np.uint32).tobytes())
-            if (count := count + len(ids)) >= limit:
-                count, reading = limit, replace(reading, is_stopped=True, **so_far)
+            count += len(ids)
+            if count >= limit:
+                count = limit
+                reading = replace(reading, is_stopped=True, **so_far)
                 break
         if count < MIN_TOKENS:
             raise TaperedError(f"The data holds only {count} tokens. Give text with at least {MIN_TOKENS}.")

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..aliases import Name
-from ..checkpoint.card import task_rows
-from ..checkpoint.history import Step, public_name
+from ..checkpoint.history import Step, learned_task, public_name
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.output import check_output, staged
 from ..checkpoint.saving import Writer
@@ -65,19 +64,26 @@ def export(
     writer = Writer(source, source.tokenizer if format == "gguf" else source.find_tokenizer(), source.files, out)
     step = Step.of("export", source.files, {"format": format, "depth": depth, "quantize": quantize}, command)
     step.changes_outputs = depth != chosen_depth(source.config, None) or quantize is not None
-    with staged(path, overwrite) as result:
+    with staged(path, overwrite, job=step.job()) as result:
+        source.scratch = result.parent
         serving = _write(source, writer, step, result)
     if format == "gguf":
         step.notes.append(f"The file takes {path.stat().st_size / 1e6:,.1f} MB.")
-    if (task := task_rows(writer.origin.steps)) and not task["is_chat"]:
+    if _is_raw_task(writer):
         step.notes.append("It learned its task with no chat template, so send prompts to /v1/completions.")
     shown = str(Path(out)) if not str(out).startswith("-") else f"./{out}"
     return "\n".join([*step.notes, f"Wrote {shown}. Serve it with:", serving.format(shlex.quote(shown))])
 
 
+def _is_raw_task(writer: Writer) -> bool:
+    task = learned_task(writer.origin.steps)
+    return task is not None and not task["is_chat"]
+
+
 def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
     """Returns the command that serves it, with {} for its path."""
-    format, depth = step.options["format"], step.options["depth"]
+    format = step.options["format"]
+    depth = step.options["depth"]
     model, step.notes = exit_model(source.model, depth)
     source.model.warn_if_untrained(depth)
     if format == "transformers":
@@ -89,11 +95,11 @@ def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
             "history": [asdict(each) for each in (*source.earlier_steps(), step)],
             "legal_texts": {f.name: f.read_text("utf-8", "replace") for f in writer.origin.legal_files},
         }
-        step.notes.append(
-            write_gguf(model, writer.tokenizer, papers, result, step.options.get("quantize"), result.parent)
-        )
+        quantize = step.options.get("quantize")
+        note = write_gguf(model, writer.tokenizer, papers, result, quantize, result.parent, _is_raw_task(writer))
+        step.notes.append(note)
         return "llama-server -m {}"
-    foreign = as_decilm(model) if format == "decilm" else as_mlx(model)
+    foreign = as_decilm(model, result.parent) if format == "decilm" else as_mlx(model, result.parent)
     step.notes.append(foreign.note)
     foreign.write(model, writer, result, step)
     return foreign.command

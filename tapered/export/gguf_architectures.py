@@ -7,6 +7,7 @@ from typing import Any
 from ..aliases import Config
 from ..errors import TaperedError, require
 from .layouts import head_size, refuse_lacking, rope_type, sliding_layers, sliding_period
+from .padding import kv_heads_of, query_heads
 
 _FIX = "Use --format transformers."
 _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
@@ -16,16 +17,24 @@ _YARN_FIELDS = {"rope_type", "type", "rope_theta", "factor", "original_max_posit
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    has_widths: bool = False  # it reads a width for each layer
+    has_widths: bool = False  # it reads a width, and numbers of heads, for each layer
     ropes: tuple[str, ...] = ("default", "linear", "yarn")
     activations: tuple[str, ...] = ("silu",)
     rotates_neighbours: bool = False  # where transformers pairs the two halves of a head
     windows: str = "none"  # "periodic", or "ignored" where published models have one and llama.cpp does not
     head: str = "either"  # or "tied", or "separate"
     has_biases: bool = False  # in attention
+    has_empty_attention: bool = False  # a layer may have none
 
 
-_DECI = Architecture("deci", True, ("default", "linear", "yarn", "llama3"), rotates_neighbours=True, has_biases=True)
+_DECI = Architecture(
+    "deci",
+    has_widths=True,
+    ropes=("default", "linear", "yarn", "llama3"),
+    rotates_neighbours=True,
+    has_biases=True,
+    has_empty_attention=True,
+)
 _OLMO = Architecture("olmo2", windows="periodic", head="separate")
 # For each family, in order of preference.
 _CHOICES = {
@@ -46,10 +55,13 @@ _CHOICES = {
 
 
 def choose_architecture(config: Config) -> Architecture:
-    if (family := config.family.model_type) not in _CHOICES:
+    """The first of the family's architectures that has all that the model needs."""
+    family = config.family.model_type
+    if family not in _CHOICES:
         raise TaperedError(f"The GGUF export takes {', '.join(_CHOICES)}, not {family}. {_FIX}")
     for choice in _CHOICES[family]:
-        if not any((lacking := _lacking(config, choice)).values()):
+        lacking = _lacking(config, choice)
+        if not any(lacking.values()):
             break
     refuse_lacking(f"llama.cpp's {choice.name} architecture", lacking, _FIX)
     return choice
@@ -77,16 +89,17 @@ def _is_usual_yarn(rope: dict[str, Any]) -> bool:
 
 def _lacking(config: Config, choice: Architecture) -> dict[str, object]:
     activation = _field(config, "hidden_activation", "hidden_act", "activation_function")
-    has_biases, rope = _field(config, "attention_bias", "use_bias"), _rope(config)
+    has_biases = _field(config, "attention_bias", "use_bias")
+    rope = _rope(config)
+    window_rope = _rope(config, "sliding_attention")
+    scales_window_rope = window_rope is not rope and window_rope.get("rope_type", "default") != "default"
     is_periodic = choice.windows == "periodic" and hasattr(config, "layer_types")
     rotated = getattr(config, "no_rope_layers", ())
     return {
         f"the activation {activation}": activation not in choice.activations,
         f"RoPE of type {rope_type(config)}": rope_type(config) not in choice.ropes,
         "these YaRN settings": rope_type(config) == "yarn" and not _is_usual_yarn(rope),
-        "scaled RoPE in its windows": is_periodic
-        and rope is not (own := _rope(config, "sliding_attention"))
-        and own.get("rope_type", "default") != "default",
+        "scaled RoPE in its windows": is_periodic and scales_window_rope,
         "sliding-window attention": choice.windows == "none" and any(sliding_layers(config)),
         "windows in this order": is_periodic and sliding_period(config) is None,
         "layers without RoPE in this order": any(bool(has) != ((i + 1) % 4 > 0) for i, has in enumerate(rotated)),
@@ -107,17 +120,20 @@ def context_length(config: Config, choice: Architecture) -> int:
     return config.sliding_window if is_capped else config.max_position_embeddings
 
 
-def add_settings(writer: Any, config: Config, choice: Architecture, widths: list[int]) -> None:
-    def each(value: int) -> int | list[int]:
-        return [value] * len(widths) if choice.has_widths else value
+def add_settings(writer: Any, config: Config, choice: Architecture) -> None:
+    """`config` has been padded to a shape that the architecture holds."""
 
-    writer.add_block_count(len(widths))
+    def by_layer(values: list[int]) -> int | list[int]:
+        return values if choice.has_widths else values[0]
+
+    kv_heads = kv_heads_of(config)
+    writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(context_length(config, choice))
     writer.add_embedding_length(config.hidden_size)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_feed_forward_length(widths if choice.has_widths else widths[0])
-    writer.add_head_count(each(config.num_attention_heads))
-    writer.add_head_count_kv(each(_field(config, "num_key_value_heads", "num_attention_heads")))
+    writer.add_feed_forward_length(by_layer(config.widths))
+    writer.add_head_count(by_layer(query_heads(config, kv_heads)))
+    writer.add_head_count_kv(by_layer(kv_heads))
     writer.add_key_length(head_size(config))
     writer.add_value_length(head_size(config))
     if hasattr(config, "rms_norm_eps"):
@@ -146,14 +162,17 @@ def add_settings(writer: Any, config: Config, choice: Architecture, widths: list
 
 
 def _add_rope(writer: Any, config: Config) -> None:
-    rope, kind, kinds = _rope(config), rope_type(config), require("gguf", extra="gguf").RopeScalingType
+    rope = _rope(config)
+    kind = rope_type(config)
+    kinds = require("gguf", extra="gguf").RopeScalingType
+    original: Any = rope.get("original_max_position_embeddings")
     writer.add_rope_dimension_count(int(head_size(config) * rope.get("partial_rotary_factor", 1)))
     writer.add_rope_freq_base(rope["rope_theta"])
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(kinds[kind.upper()])
         writer.add_rope_scaling_factor(rope["factor"])
     if kind in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(original := rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_orig_ctx_len(original)
     if kind == "longrope":
         factor = rope.get("factor") or config.max_position_embeddings / original
         usual = math.sqrt(1 + math.log(max(1, factor)) / math.log(original))

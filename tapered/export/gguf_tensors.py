@@ -7,16 +7,19 @@ import torch
 from ..aliases import Config, Model
 from ..errors import require
 from .gguf_architectures import Architecture
-from .layouts import Tensors, head_size, joined, rope_type
+from .layouts import Tensors, head_size, rope_type
 
+_FUSED_PARTS = ("q_proj", "k_proj", "v_proj")
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # by which llama.cpp knows to scale attention by the hidden size
 
 
 def gguf_tensors(model: Model, tensors: Tensors, choice: Architecture) -> Iterator[tuple[str, torch.Tensor]]:
     """One at a time, so that those which are rearranged do not all take memory."""
-    gguf, config = require("gguf", extra="gguf"), model.config
+    gguf = require("gguf", extra="gguf")
+    config = model.config
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == choice.name)
-    names, rope = gguf.get_tensor_name_map(kind, config.num_hidden_layers), getattr(config, "rope_parameters", {})
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    rope = getattr(config, "rope_parameters", {})
     if choice.head == "separate" and config.tie_word_embeddings:
         yield "output.weight", model.get_output_embeddings().weight.detach()
     if rope_type(config) == "llama3":  # stored as what each frequency is divided by
@@ -25,19 +28,19 @@ def gguf_tensors(model: Model, tensors: Tensors, choice: Architecture) -> Iterat
     elif rope_type(config) == "longrope":
         for span in ("long", "short"):
             yield f"rope_factors_{span}.weight", torch.tensor(rope[f"{span}_factor"], dtype=torch.float32)
-    parts = ["q_proj", "k_proj", "v_proj"] * (choice.name == "openelm")
     for name, tensor in tensors.items():
-        if any(f".{part}." in name for part in parts):
-            if parts[0] not in name:
+        if choice.name == "openelm" and any(f".{part}." in name for part in _FUSED_PARTS):
+            if ".q_proj." not in name:
                 continue
-            own = {(other := name.replace(parts[0], part)): tensors[other] for part in parts}
-            ((name, tensor),) = joined(own, parts, "qkv_proj").items()
+            tensor = torch.cat([tensors[name.replace("q_proj", part)] for part in _FUSED_PARTS])
+            name = name.replace("q_proj", "qkv_proj")
         name = names.get_name(name, (".weight", ".bias"))
         yield name, _rearranged(name, tensor, config, choice)
 
 
 def _rearranged(name: str, tensor: torch.Tensor, config: Config, choice: Architecture) -> torch.Tensor:
-    size, (*_, part, _) = head_size(config), name.split(".")
+    size = head_size(config)
+    part = name.split(".")[-2]
     if choice.rotates_neighbours and part in ("attn_q", "attn_k"):
         return tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
     if choice.name == "gptneox" and part == "attn_qkv":  # stored head by head

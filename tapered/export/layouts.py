@@ -12,8 +12,9 @@ Tensors = dict[str, torch.Tensor]
 
 def refuse_lacking(runtime: str, lacking: dict[str, object], fix: str) -> None:
     """`lacking` leads from a feature that the runtime does not have to whether the model uses it."""
-    for feature in filter(lacking.get, lacking):
-        raise TaperedError(f"This model needs what {runtime} lacks: {feature}. {fix}")
+    for feature, is_used in lacking.items():
+        if is_used:
+            raise TaperedError(f"This model needs what {runtime} lacks: {feature}. {fix}")
 
 
 def sliding_layers(config: Config) -> list[bool]:

@@ -1,9 +1,8 @@
 """One exit of a model as a model of its own, with no DWA and no lens."""
 
 from ..aliases import Config, Model
-from ..configuration.sizes import with_layers
 from ..errors import TaperedError
-from ..families.lookup import model_class
+from ..families.configs import model_class, with_layers
 from ..surgery.rebuilding import load_weights
 
 

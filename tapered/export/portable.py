@@ -6,15 +6,15 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ..checkpoint.contents import TOKENIZER_CONFIG
-from ..checkpoint.repository import read_json
-from ..checkpoint.saving import update_json
+from ..checkpoint.repository import read_json, update_json
 from .layouts import sliding_period
 
 
 def older_fields(config: PreTrainedConfig) -> dict[str, Any]:
     """They ignore `rope_parameters`, and would silently use a default."""
     fields: dict[str, Any] = {"torch_dtype": str(config.dtype).removeprefix("torch.")}
-    if not (rope := getattr(config, "rope_parameters", None)):
+    rope = getattr(config, "rope_parameters", None)
+    if not rope:
         return fields
     full = dict(rope.get("full_attention", rope))
     if "rope_theta" not in full:  # kinds of layer that only transformers 5 has
@@ -31,20 +31,26 @@ def older_fields(config: PreTrainedConfig) -> dict[str, Any]:
         fields |= {"rotary_emb_base": fields["rope_theta"], "rotary_pct": fields["partial_rotary_factor"]}
     if config.model_type == "gemma3_text":
         fields["rope_local_base_freq"] = rope.get("sliding_attention", full | fields)["rope_theta"]
-        fields |= {"sliding_window_pattern": period} if (period := sliding_period(config)) else {}
+        period = sliding_period(config)
+        if period is not None:
+            fields["sliding_window_pattern"] = period
     return fields
 
 
 def make_tokenizer_portable(folder: Path) -> list[str]:
     """transformers 5 saves two settings in a way that 4 fails on. Both read the older way alike."""
-    if not (path := folder / TOKENIZER_CONFIG).exists():
+    path = folder / TOKENIZER_CONFIG
+    if not path.exists():
         return []
-    settings, changes = read_json(path), dict[str, Any]()
+    settings = read_json(path)
+    changes: dict[str, Any] = {}
+    removed = []
     if settings.get("tokenizer_class") == "TokenizersBackend":
         changes["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if isinstance(extra := settings.get("extra_special_tokens"), list):
-        changes["additional_special_tokens"] = extra
+    if isinstance(settings.get("extra_special_tokens"), list):
+        changes["additional_special_tokens"] = settings["extra_special_tokens"]
+        removed.append("extra_special_tokens")
     if not changes:
         return []
-    update_json(path, changes, removed=["extra_special_tokens"] * ("additional_special_tokens" in changes))
+    update_json(path, changes, removed)
     return [f"{TOKENIZER_CONFIG} has its {' and '.join(changes)} in the form that transformers 4 reads too."]

@@ -1,4 +1,4 @@
-"""A stock transformers checkpoint: every MLP is padded with zeros to the widest."""
+"""A stock transformers checkpoint: every MLP is padded with zeros to the widest, and every layer has all heads."""
 
 from pathlib import Path
 
@@ -8,19 +8,19 @@ import transformers
 from ..aliases import Config, Model
 from ..checkpoint.contents import CONFIG
 from ..checkpoint.history import Step
-from ..checkpoint.saving import Writer, save_weights, update_json
-from ..configuration.counting import count_parameters
-from ..conversion.cutting.resizing import grow_layers
-from ..conversion.streaming import WeightStore
+from ..checkpoint.repository import update_json
+from ..checkpoint.saving import Writer, save_weights
 from ..errors import TaperedError
 from ..surgery.rebuilding import load_weights
 from .layouts import rope_type
+from .padding import padded, padding_cost, stock_kv_heads
 from .portable import make_tokenizer_portable, older_fields
 from .widths import padded_config, standing_alone
 
 
 def check_stock(config: Config) -> None:
     """A hybrid's cache counts tokens in its attention layers, and RWKV's first weights divide by its depth less one."""
+    stock_kv_heads(config)
     standing_alone(padded_config(config)[0])
     kinds = getattr(config, "layer_types", None) or ["attention"]
     if all(kind in ("linear_attention", "mamba", "conv") for kind in kinds) or (
@@ -33,7 +33,7 @@ def check_stock(config: Config) -> None:
 
 
 def write_padded(model: Model, writer: Writer, folder: Path, step: Step) -> None:
-    stock, cost = padded(model, folder.parent)
+    stock, cost = as_stock_model(model, folder.parent)
     step.notes.append(cost)
     if rope_type(stock.config) == "longrope":
         stock.config.rope_parameters["type"] = "longrope"  # as it will be once it is read from the older fields
@@ -47,25 +47,26 @@ def write_padded(model: Model, writer: Writer, folder: Path, step: Step) -> None
 
 def write_stock(model: Model, folder: Path, work: Path) -> tuple[transformers.PreTrainedConfig, str]:
     """The weights and config alone. Returns the stock config, and what the padding costs."""
-    stock, cost = padded(model, work)
+    stock, cost = as_stock_model(model, work)
     save_weights(stock, folder)
     return stock.config, cost
 
 
 @torch.no_grad()
-def padded(model: Model, work: Path) -> tuple[transformers.PreTrainedModel, str]:
+def as_stock_model(model: Model, work: Path) -> tuple[transformers.PreTrainedModel, str]:
     """The stock model, and what the padding costs."""
-    config, store = model.config, WeightStore(work)
-    stock_config, widths = padded_config(config)
-    stock_config, widest = standing_alone(stock_config), " or ".join(map(str, dict.fromkeys(widths)))
-    grow_layers(model, widths, store, trainable=False)
+    stock_config, widths = padded_config(model.config)
+    stock_config = standing_alone(stock_config)
+    held = padded(model, widths, stock_kv_heads(model.config), work)
     stock_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
-    stock = load_weights(stock_class, stock_config, model.state_dict() | store.tensors, like=model)
+    stock = load_weights(stock_class, stock_config, held.state_dict(), like=model)
 
-    before, after = count_parameters(model), count_parameters(stock)
-    if after == before:
-        return stock, f"The MLPs have one width, so there is no padding: {after:,} parameters."
+    cost = padding_cost(model, stock)
+    if cost is None:
+        return stock, f"The MLPs have one width, so there is no padding: {stock.num_parameters():,} parameters."
+    widest = " or ".join(map(str, dict.fromkeys(widths)))
+    heads = "" if model.config.kv_heads_per_layer is None else ", and every layer to all its heads"
     return stock, (
-        f"Every MLP is padded with zeros to {widest}: {before:,} -> {after:,} parameters ({after / before - 1:+.1%}). "
+        f"Every MLP is padded with zeros to {widest}{heads}: {cost}. "
         "A runtime stores and multiplies the zeros like any other weights."
     )

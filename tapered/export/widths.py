@@ -7,10 +7,10 @@ import transformers
 from transformers import PreTrainedConfig
 
 from ..aliases import Config
-from ..configuration.counting import empty_model, expert_layers
+from ..configuration.counting import empty_model
 from ..errors import TaperedError
+from ..families.configs import as_family_config, expert_layers
 from ..families.detecting.miniature import WIDTH_FIELDS
-from ..families.lookup import as_family_config
 
 # Without images, these decoders are models that transformers also has alone.
 _ALONE = {
@@ -25,23 +25,18 @@ def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
     """The narrowest stock config that holds the model, and its widths."""
     stock = config.to_stock()
     if config.family.kind == "listed":
-        return stock, [max(config.widths)] * config.num_hidden_layers
-    routed, widths = expert_layers(config), as_family_config(stock, config.family).widths
-    kinds = [routed, [index for index in range(config.num_hidden_layers) if index not in routed]]
-    names = [
-        name for name, value in vars(stock).items() if re.fullmatch(WIDTH_FIELDS, name) and type(value) is not bool
-    ]
-    for indices in filter(None, kinds):  # which field sets these layers' width is found by trying each
-        wanted = [max(config.widths[i] for i in indices) if index in indices else w for index, w in enumerate(widths)]
-        for name in names:
-            # LFM2 would otherwise compute another width from this one.
-            exact = {"block_auto_adjust_ff_dim": False} if hasattr(stock, "block_auto_adjust_ff_dim") else {}
-            trial = type(stock).from_dict(stock.to_dict() | exact | {name: wanted[indices[0]]})
-            tapered = as_family_config(trial, config.family)
-            if tapered.widths == wanted and _shapes(tapered, config.widths) == _shapes(config, config.widths):
-                stock, widths = trial, wanted
-                break
-    if any(own > width for own, width in zip(config.widths, widths, strict=True)):
+        return stock, [max(1, *config.widths)] * config.num_hidden_layers
+    widths = as_family_config(stock, config.family).widths
+    routed = expert_layers(config)
+    dense = [index for index in range(config.num_hidden_layers) if index not in routed]
+    for indices in (routed, dense):
+        if indices:
+            widest = max(1, *(config.widths[index] for index in indices))
+            wanted = [widest if index in indices else width for index, width in enumerate(widths)]
+            changed = _with_width(stock, config, widest, wanted)
+            if changed is not None:
+                stock, widths = changed, wanted
+    if any(real > width for real, width in zip(config.widths, widths, strict=True)):
         raise TaperedError(
             f"A stock {stock.model_type} cannot have MLPs as wide as these: one field sizes them and other parts, "
             "such as shared experts. Serve the checkpoint as it is, with trust_remote_code."
@@ -49,8 +44,22 @@ def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
     return stock, widths
 
 
+def _with_width(stock: PreTrainedConfig, config: Config, width: int, wanted: list[int]) -> PreTrainedConfig | None:
+    """A stock config with the `wanted` widths, and all else the same. Which field sets them is found by trying each."""
+    fields = stock.to_dict()
+    if "block_auto_adjust_ff_dim" in fields:  # LFM2 would otherwise compute another width from this one
+        fields["block_auto_adjust_ff_dim"] = False
+    for name, value in vars(stock).items():
+        if re.fullmatch(WIDTH_FIELDS, name) and type(value) is not bool:
+            trial = type(stock).from_dict(fields | {name: width})
+            tapered = as_family_config(trial, config.family)
+            if tapered.widths == wanted and _shapes(tapered, wanted) == _shapes(config, wanted):
+                return trial
+    return None
+
+
 def _shapes(config: Config, widths: list[int]) -> list[torch.Size]:
-    config = type(config).from_dict(config.to_dict() | {"intermediate_size": widths})
+    config = type(config).from_dict(config.to_dict() | {"intermediate_size": widths, "kv_heads_per_layer": None})
     return [parameter.shape for parameter in empty_model(config).parameters()]
 
 

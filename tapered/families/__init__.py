@@ -7,7 +7,11 @@ from ..importing import lazy_names
 __getattr__ = lazy_names(
     __name__,
     {
-        "Mlp|Attention": ".parts",
-        r"FAMILIES|DETECTED|Family|TaperedError|Tapered\w+|family_\w+|\w+_class|register": ".lookup",
+        "Family|Mlp|Attention": "..modeling.family_tapered",
+        "TaperedError": "..errors",
+        "FAMILIES": ".listed",
+        r"DETECTED|Tapered\w+|family_with_class|register": ".registration",
+        "config_class|model_class|stock_causal_class": ".configs",
+        "family_of|family_for": ".lookup",
     },
 )

@@ -1,22 +1,62 @@
-"""Tells PEFT about the tapered classes."""
+"""The families that this process knows, and telling transformers and PEFT about their classes."""
 
-from .lookup import DETECTED, FAMILIES, register
+import sys
+
+from .. import global_effects
+from ..modeling.configuration_tapered import AUTO_CLASSES
+from ..modeling.family_tapered import Family
+from .listed import FAMILIES
 
 __all__ = ["register", "register_peft"]
 
-# For the families that PEFT does not list: its choice for Llama, and the same projections when they are fused.
-_FALLBACK_LORA_TARGETS = ["q_proj", "v_proj", "qkv_proj"]
+DETECTED: dict[str, Family] = {}  # by model type: those that passed their self-check, and those registered by name
+
+
+def register() -> None:
+    """Tell transformers' Auto classes about the listed families, so that no checkpoint's code has to run."""
+    for family in FAMILIES.values():
+        global_effects.register_model_type(family.tapered_class("Config"))
+        register_models(family)
 
 
 def register_peft() -> None:
-    """Each method finds its default targets by model type. A tapered type gets its stock family's."""
-    from peft.tuners.adaption_prompt.config import TRANSFORMERS_MODEL_CONFIG
-    from peft.utils import constants
+    """Give each tapered model type the default targets that PEFT has for its stock family."""
+    global_effects.register_peft_targets([*FAMILIES, *DETECTED])
 
-    tables = [table for name, table in vars(constants).items() if name.startswith("TRANSFORMERS_MODELS_TO_")]
-    for table in (*tables, TRANSFORMERS_MODEL_CONFIG):
-        table.update({f"tapered_{name}": table[name] for name in FAMILIES | DETECTED if name in table})
-    for name in FAMILIES | DETECTED:
-        constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(
-            f"tapered_{name}", _FALLBACK_LORA_TARGETS
-        )
+
+def register_models(family: Family) -> None:
+    """Let the Auto classes build this family's models from its config class."""
+    for auto_class, suffix in AUTO_CLASSES.items():
+        model_class = family.tapered_class(suffix)
+        if model_class is not None:
+            global_effects.register_model(auto_class, family.tapered_class("Config"), model_class)
+
+
+def add_family(family: Family) -> None:
+    """Make a family that passed its self-check known by its model type."""
+    DETECTED[family.model_type] = family
+    global_effects.register_model_type(family.tapered_class("Config"))
+    register_models(family)
+    if "peft" in sys.modules:
+        global_effects.register_peft_targets([family.model_type])
+
+
+def is_registered(model_type: str) -> bool:
+    """Whether `register_family` has given this name to a user's family."""
+    return model_type in DETECTED and DETECTED[model_type].kind == "registered"
+
+
+def family_with_class(name: str, suffix: str) -> Family | None:
+    """The listed family whose tapered class of this kind has this name."""
+    for family in FAMILIES.values():
+        if family.class_name(suffix) == name:
+            return family
+    return None
+
+
+def __getattr__(name: str) -> type:
+    """`TaperedLlamaModel` and its siblings, each from its family's module."""
+    for family in (FAMILIES | DETECTED).values():
+        if name.startswith(family.class_name("")) and hasattr(family.module, name):
+            return getattr(family.module, name)
+    raise AttributeError(f"tapered has no class {name!r}")

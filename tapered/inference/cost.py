@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..aliases import Model
 from ..configuration.counting import count_parameters, empty_model
-from ..surgery.neurons import Experts, has_experts
+from ..surgery.experts import Experts
 
 __all__ = ["Cost", "count_parameters", "depth_costs", "empty_model"]
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k", "top_k_experts")
@@ -28,11 +28,10 @@ def depth_costs(model: Model) -> list[Cost]:
         averaged = len(body.dwa.sources(depth)) if body.dwa is not None and depth in body.dwa.spans else 0
         parameters += count_parameters(layer) + averaged
         multiplies += sum(p.numel() for p in layer.parameters() if p.ndim == 2) + averaged * config.hidden_size
-        if has_experts(layer, config.family.mlp):  # a token passes through only some
+        if config.family.mlp.has_experts(layer):  # a token passes through only some
             stacked = Experts(layer, config.family.mlp).stacked
-            chosen = next(
-                filter(None, (getattr(config, name, None) for name in _CHOSEN_EXPERTS)), len(stacked.down_proj)
-            )
+            named = [getattr(config, name) for name in _CHOSEN_EXPERTS if getattr(config, name, None)]
+            chosen = named[0] if named else len(stacked.down_proj)
             multiplies += sum(p[0].numel() for p in stacked.parameters()) * chosen
         lens = config.hidden_size**2 if body.lens is not None and depth < len(layers) else 0
         costs.append(Cost(parameters + lens, 2 * (multiplies + lens)))

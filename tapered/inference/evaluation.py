@@ -1,10 +1,10 @@
 """`tapered eval`."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.loading import chosen_depth
 from ..data import DataLike, Tokens, read_task_rows, tokenize, window_length
 from ..data.examples import IGNORED
+from ..data.template_options import with_job_date, with_options
 from ..errors import TaperedError, check_count
+from ..families.configs import is_tapered
 from ..progress import progress
 from .cost import depth_costs, empty_model
 from .exact_match import score_answers
@@ -69,7 +71,9 @@ class Evaluation:
             cut = f", leaving out {self.cut_rows:,} that were cut short" if self.cut_rows else ""
             error = f"standard error {self.exact_match_error:.1%}"
             lines.append(f"Exact match: {self.exact_match:.1%} of {self.rows:,} rows ({error}){cut}")
-        return "\n".join(lines + ([] if self.aulb is None else [f"AULB: {self.aulb:.4f} nats"]))
+        if self.aulb is not None:
+            lines.append(f"AULB: {self.aulb:.4f} nats")
+        return "\n".join(lines)
 
 
 def evaluate(
@@ -86,6 +90,7 @@ def evaluate(
     subfolder: str | None = None,
     trust_remote_code: bool = False,
     tokenizer: Tokenizer | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Score a stock or tapered checkpoint on `data`.
 
@@ -93,6 +98,7 @@ def evaluate(
         name: A Hub name, a folder, or a model in memory. It may be quantised. A name takes `revision` and `subfolder`.
         trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         tokenizer: Needed only for a model that has none at its `name_or_path`.
+        template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         answers_only: Keep rows apart, score only their completions or assistant turns, and measure exact match.
         depth: An exit, or "all" for each of them from one pass. The default is the model's `exit_depth`.
         samples: Read this many evenly spaced windows of `seq_len` tokens, or rows, and not all.
@@ -100,54 +106,86 @@ def evaluate(
     """
     loading = {"device": device, "dtype": dtype, "revision": revision, "subfolder": subfolder}
     subject = Scored(name, tokenizer, loading, trust_remote_code)
-    config, tokenizer, stack = subject.config, subject.tokenizer, contextlib.ExitStack()
-    chosen = chosen_depth(config, None if depth == "all" else depth)
-    depths = range(1, config.num_hidden_layers + 1) if depth == "all" else [chosen]
-    samples = None if samples is None else check_count("samples", samples)
+    tokenizer = with_job_date(with_options(subject.tokenizer, template_options))
+    job = _Job(subject, tokenizer, depth, None if samples is None else check_count("samples", samples), seq_len)
+    return job.on_answers(data) if answers_only else job.on_text(data)
 
-    def load() -> Model:  # after the data, whose faults show sooner
-        model = stack.enter_context(subject.model(needs_exits=depths[0] < config.num_hidden_layers))
-        if depth != "all" and hasattr(model, "warn_if_untrained"):
-            model.warn_if_untrained(chosen)
-        return model
 
-    answers: dict[str, Any] = {}
-    with stack:
-        if answers_only:
-            read = read_task_rows(data, tokenizer, config, seq_len)
-            rows = read.spread(samples)
-            scores = score_answers(model := load(), rows, tokenizer, chosen, depths, model.device)
-            if unknown := rows.unknown_ends(model.generation_config):
-                warnings.warn(
-                    f"These answers end with token {unknown[0]}, which exact match takes as the end, and generation "
-                    "will not stop at. Add it to eos_token_id in generation_config.json.",
-                    stacklevel=2,
-                )
-            losses, cut_rows = scores.losses, len(rows) - len(scores.matches) + read.left_out
-            answers = {"exact_match": scores.exact_match, "exact_match_error": scores.standard_error}
-            answers |= {"rows": len(scores.matches), "cut_rows": cut_rows}
-            scored = (labels[labels != IGNORED] for labels in (rows[index]["labels"] for index in range(len(rows))))
-        else:
-            length = window_length(seq_len, config)
-            tokens = tokenize(data, tokenizer, config.vocab_size)
-            groups = _window_starts(tokens, length := min(length, len(tokens)), samples)
-            model = load()
+class _Job:
+    """Each way of scoring reads its data before the model loads, since the data's faults show sooner."""
+
+    def __init__(
+        self,
+        subject: Scored,
+        tokenizer: Tokenizer,
+        depth: int | str | None,
+        samples: int | None,
+        seq_len: int | None,
+    ) -> None:
+        self.subject = subject
+        self.config = subject.config
+        self.tokenizer = tokenizer
+        self.samples = samples
+        self.seq_len = seq_len
+        self.has_every_depth = depth == "all"
+        self.depth = chosen_depth(self.config, None if self.has_every_depth else depth)
+        every_depth = range(1, self.config.num_hidden_layers + 1)
+        self.depths: Sequence[int] = every_depth if self.has_every_depth else [self.depth]
+
+    @contextmanager
+    def _model(self) -> Iterator[Model]:
+        with self.subject.model(needs_exits=self.depths[0] < self.config.num_hidden_layers) as model:
+            if not self.has_every_depth and is_tapered(model.config):
+                model.warn_if_untrained(self.depth)
+            yield model
+
+    def on_text(self, data: DataLike) -> Evaluation:
+        length = window_length(self.seq_len, self.config)
+        tokens = tokenize(data, self.tokenizer, self.config.vocab_size)
+        length = min(length, len(tokens))
+        groups = _window_starts(tokens, length, self.samples)
+        with self._model() as model:
             batches = (tokens.windows(group, length) for group in progress("Scoring", groups, unit="batch"))
-            losses = exit_losses(model, batches, depths)
-            scored = (tokens.window(start, length)[1:] for group in groups for start in group)
-    if not all(map(math.isfinite, losses.values())):
-        raise TaperedError("The loss is not finite. Try --dtype float32, and check the weights for NaN.")
-    costs, (count, size) = depth_costs(empty_model(config)), _tokens_and_bytes(scored, tokenizer)
-    return Evaluation(
-        depth=chosen,
-        loss=losses[chosen],
-        perplexity=perplexity(losses[chosen]),
-        tokens=count,
-        aulb=aulb(list(losses.values())) if depth == "all" else None,
-        depths=[DepthScore(k, loss, perplexity(loss), **asdict(costs[k - 1])) for k, loss in losses.items()],
-        bits_per_byte=losses[chosen] * count / math.log(2) / size if size else None,
-        **answers,
-    )
+            losses = exit_losses(model, batches, self.depths)
+        return self._result(losses, (tokens.window(start, length)[1:] for start in np.concatenate(groups)))
+
+    def on_answers(self, data: DataLike) -> Evaluation:
+        all_rows = read_task_rows(data, self.tokenizer, self.config, self.seq_len)
+        rows = all_rows.spread(self.samples)
+        with self._model() as model:
+            scores = score_answers(model, rows, self.tokenizer, self.depth, self.depths, model.device)
+            unknown_ends = rows.unknown_ends(model.generation_config)
+        if unknown_ends:
+            warnings.warn(
+                f"These answers end with token {unknown_ends[0]}, which exact match takes as the end, and a server may "
+                "not stop at. Add it to eos_token_id in generation_config.json.",
+                stacklevel=3,
+            )
+        labels = (rows[index]["labels"] for index in range(len(rows)))
+        return replace(
+            self._result(scores.losses, (each[each != IGNORED] for each in labels)),
+            exact_match=scores.exact_match,
+            exact_match_error=scores.standard_error,
+            rows=len(scores.matches),
+            cut_rows=len(rows) - len(scores.matches) + all_rows.left_out,
+        )
+
+    def _result(self, losses: dict[int, float], scored: Iterable[torch.Tensor]) -> Evaluation:
+        if not all(math.isfinite(loss) for loss in losses.values()):
+            raise TaperedError("The loss is not finite. Try --dtype float32, and check the weights for NaN.")
+        costs = depth_costs(empty_model(self.config))
+        by_depth = [DepthScore(k, loss, perplexity(loss), **asdict(costs[k - 1])) for k, loss in losses.items()]
+        token_count, byte_count = _tokens_and_bytes(scored, self.tokenizer)
+        loss = losses[self.depth]
+        return Evaluation(
+            depth=self.depth,
+            loss=loss,
+            perplexity=perplexity(loss),
+            tokens=token_count,
+            aulb=aulb(list(losses.values())) if self.has_every_depth else None,
+            depths=by_depth,
+            bits_per_byte=loss * token_count / math.log(2) / byte_count if byte_count else None,
+        )
 
 
 def _window_starts(tokens: Tokens, length: int, samples: int | None) -> list[np.ndarray]:

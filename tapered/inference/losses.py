@@ -7,6 +7,7 @@ from torch import nn
 
 from ..aliases import Model
 from ..data.examples import IGNORED
+from ..families.configs import is_tapered
 
 _LOGIT_ROWS = 1024  # logits are large
 
@@ -29,21 +30,27 @@ def score_labels(
     model: Model, ids: torch.Tensor, labels: torch.Tensor, depths: Sequence[int]
 ) -> dict[int, tuple[float, torch.Tensor]]:
     """For each exit, the summed loss of the labels that are not ignored, and the likeliest token in place of each."""
-    body, scored = model.base_model, labels[:, 1:] != IGNORED
-    if hasattr(body, "new_pass"):
-        body(ids, depth_pass=(depth_pass := body.new_pass(max(depths), keep=depths)), use_cache=False)
-        kept, read = depth_pass.states, model.exit_logits
-    else:  # a stock model, which has only its full depth
-        kept, read = {max(depths): model(ids, use_cache=False).logits}, lambda state, depth: state
+    scored = labels[:, 1:] != IGNORED
+    targets = labels[:, 1:][scored]
+    has_exits = is_tapered(model.config)
+    if has_exits:
+        depth_pass = model.base_model.new_pass(max(depths), keep=depths)
+        model.base_model(ids, depth_pass=depth_pass, use_cache=False)
+        outputs = depth_pass.states
+    else:
+        outputs = {max(depths): model(ids, use_cache=False).logits}
+
     scores = {}
     for depth in depths:
-        states, targets = kept[depth][:, :-1][scored.to(kept[depth].device)], labels[:, 1:][scored]
-        loss, likeliest = 0.0, []
-        for rows, wanted in zip(states.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
-            logits = read(rows, depth).to(wanted.device, torch.float32)
+        kept = outputs[depth][:, :-1][scored.to(outputs[depth].device)]
+        loss = 0.0
+        likeliest = []
+        for rows, wanted in zip(kept.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
+            logits = model.exit_logits(rows, depth) if has_exits else rows
+            logits = logits.to(wanted.device, torch.float32)
             loss += nn.functional.cross_entropy(logits, wanted, reduction="sum").item()
             likeliest.append(logits.argmax(-1))
-        scores[depth] = loss, torch.cat(likeliest)
+        scores[depth] = (loss, torch.cat(likeliest))
     return scores
 
 

@@ -11,9 +11,10 @@ from transformers import PreTrainedModel
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.loading import load_tokenizer
 from ..checkpoint.source import Source
-from ..configuration.tapering import as_tapered_config
 from ..devices import pick_device, pick_dtype
 from ..errors import TaperedError
+from ..families.configs import is_tapered
+from ..families.lookup import as_tapered_config
 from ..surgery.rebuilding import rebuild
 
 
@@ -27,7 +28,8 @@ class Scored:
         loading: dict[str, str | None],
         trust_remote_code: bool = False,
     ) -> None:
-        self.source, self.given, self.device = None, None, loading["device"]
+        self.source: Source | None = None
+        self.device = loading["device"]
         if isinstance(model, str | os.PathLike):
             dtype = pick_dtype(loading["dtype"], torch.float32)
             self.source = Source(
@@ -38,7 +40,8 @@ class Scored:
                 may_be_quantised=True,
                 trust_remote_code=trust_remote_code,
             )
-            self.config, self.tokenizer = self.source.config, self.source.tokenizer if tokenizer is None else tokenizer
+            self.config = self.source.config
+            self.tokenizer = self.source.tokenizer if tokenizer is None else tokenizer
             pick_device(self.device)
             return
         self.given = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -46,7 +49,8 @@ class Scored:
             raise TaperedError("Give a Hub name, a folder, or a model that AutoModelForCausalLM loaded.")
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise TaperedError("A learned prompt is not part of the model that is scored. Use an adapter such as LoRA.")
-        if named := [name for name, value in loading.items() if value is not None]:
+        named = [name for name, value in loading.items() if value is not None]
+        if named:
             raise TaperedError(f"{named[0]} says how to load a model, and this one is loaded. Drop it.")
         if tokenizer is None and not self.given.name_or_path:
             raise TaperedError("This model has no name to find its tokenizer by. Give tokenizer.")
@@ -59,7 +63,7 @@ class Scored:
             yield self.source.model.to(pick_device(self.device))
             return
         model: Any = self.given
-        if needs_exits and not hasattr(model.config, "widths"):
+        if needs_exits and not is_tapered(model.config):
             if getattr(model, "is_quantized", False) or getattr(model, "peft_config", None):
                 raise TaperedError("This stock model has no exits. Drop depth, or save it and give its folder.")
             model = rebuild(model, self.config).to(model.device)

@@ -1,13 +1,14 @@
 """Runs a model in float32 on a device while only the part at work is there."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..aliases import Model
+from ..configuration.counting import count_parameters
 
 
 @contextlib.contextmanager
@@ -16,32 +17,54 @@ def resident(module: nn.Module, device: torch.device, recurse: bool = True) -> I
     stored = [(tensor, tensor.data) for tensor in (*module.parameters(recurse), *module.buffers(recurse))]
     try:
         for tensor, data in stored:
-            tensor.data = data.to(device, torch.float32 if data.is_floating_point() else data.dtype)
+            moved = data.to(device)  # cast only there, so that fewer bytes travel
+            tensor.data = moved.float() if moved.is_floating_point() else moved
         yield
     finally:
         for tensor, data in stored:
             tensor.data = data
 
 
-def _size(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+@contextlib.contextmanager
+def _resident_while_called(module: nn.Module, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as visit:
+
+        def arrive(*_: Any) -> None:
+            visit.enter_context(resident(module, device))
+
+        def leave(*_: Any) -> None:
+            visit.close()
+
+        with module.register_forward_pre_hook(arrive), module.register_forward_hook(leave):
+            yield
 
 
 @contextlib.contextmanager
 def streamed(model: Model, device: torch.device) -> Iterator[None]:
     """Make each large part of `model` resident for the length of its own call."""
     body = model.base_model
-    parts = [part for part in body.children() if part is not body.decoder_layers]
-    large = [part for part in parts if _size(part) > _size(body.decoder_layers[0])]
-    with contextlib.ExitStack() as hooks:
-        # The rest stays, since a model may read it with no call, as it does a table of positions.
-        for module in (model, body, *(part for part in parts if part not in large)):
-            hooks.enter_context(resident(module, device, recurse=module in parts))
-        for part in (*large, *body.decoder_layers, model.get_output_embeddings()):
-            visit = hooks.enter_context(contextlib.ExitStack())
-            enter = functools.partial(
-                lambda module, _, visit: visit.enter_context(resident(module, device)), visit=visit
-            )
-            hooks.enter_context(part.register_forward_pre_hook(enter))
-            hooks.enter_context(part.register_forward_hook(lambda *_, visit=visit: visit.close()))
+    layer_size = count_parameters(body.decoder_layers[0])
+    with contextlib.ExitStack() as stack:
+        for module in (model, body):
+            stack.enter_context(resident(module, device, recurse=False))
+        for part in body.children():
+            if part is body.decoder_layers:
+                continue
+            if count_parameters(part) > layer_size:
+                stack.enter_context(_resident_while_called(part, device))
+            else:  # a model may read it with no call, as it does a table of positions
+                stack.enter_context(resident(part, device))
+        for part in (*body.decoder_layers, model.get_output_embeddings()):
+            stack.enter_context(_resident_while_called(part, device))
+        yield
+
+
+@contextlib.contextmanager
+def inputs_on(model: Model, device: torch.device) -> Iterator[None]:
+    """`generate` puts its inputs where the weights are stored, and a streamed model runs elsewhere."""
+
+    def move(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args, {name: value.to(device) if torch.is_tensor(value) else value for name, value in kwargs.items()}
+
+    with model.register_forward_pre_hook(move, with_kwargs=True):
         yield

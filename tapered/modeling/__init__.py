@@ -6,6 +6,12 @@ from ..importing import lazy_names
 
 __getattr__ = lazy_names(
     __name__,
-    {"TaperedError": ".configuration_tapered", "Tapered(PreTrained|Model|Layer)Mixin": ".modeling_tapered"}
-    | {r"Tapered\w+Mixin": ".heads_tapered", r"Tapered\w+|model_class": "..families.lookup"},
+    {
+        "TaperedError": ".errors_tapered",
+        "TaperedConfigMixin": ".configuration_tapered",
+        "Tapered(PreTrained|Model|Layer)Mixin": ".modeling_tapered",
+        r"Tapered\w+Mixin": ".heads_tapered",
+        # Releases have offered these here. No shipped file imports this one, so none comes to depend on them.
+        r"Tapered\w+|model_class": "..families",
+    },
 )

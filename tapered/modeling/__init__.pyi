@@ -1,6 +1,7 @@
 # For editors and type checkers. At run time a family is found by its file.
 from .cohere_tapered import *
 from .configuration_tapered import *
+from .errors_tapered import *
 from .gemma2_tapered import *
 from .gemma3_text_tapered import *
 from .gemma_tapered import *

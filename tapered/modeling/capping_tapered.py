@@ -5,5 +5,8 @@ from transformers import PreTrainedConfig
 
 
 def soft_cap(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """Squeeze the logits smoothly to within the config's cap, if it has one."""
     cap = config.final_logit_softcapping
-    return logits if cap is None else (logits / cap).tanh() * cap
+    if cap is None:
+        return logits
+    return (logits / cap).tanh() * cap

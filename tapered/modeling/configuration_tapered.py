@@ -1,99 +1,57 @@
-"""What a tapered config adds to its stock one: widths, DWA and exits."""
+"""What a tapered config adds to its stock one: a shape for each layer, DWA and exits."""
 
 import copy
 import os
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
-from numbers import Integral
-from typing import Any, ClassVar, Literal
+import re
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
-import torch
-import transformers
 from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-Stock: Any = object  # a mixin sits in front of a stock class, and must not bring a second base of its own
-FORMAT_VERSION = 1
+from .errors_tapered import TaperedError, check_count
+from .family_tapered import Family, Stock
+
+FORMAT_VERSION = 2  # the newest that this code reads. A checkpoint is saved with the oldest that can hold it
 MAX_WIDTH = 2**31 - 1
 HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 AUTO_CLASSES = {"AutoModel": "Model"} | {f"AutoModel{head}": head for head in HEADS}
 
-
-class TaperedError(ValueError):
-    """A problem the user can fix. The message names the cause and the fix."""
-
-
-def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> int:
-    """Return `value` as an int if it is a whole number within the bounds."""
-    count = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
-    if count is not None and count >= low and (high is None or count <= high):
-        return count
-    allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
-    raise TaperedError(f"{name} is {value!r}. Give a whole number {allowed}.")
-
-
-@dataclass
-class Family:
-    """What sets one stock decoder apart. The defaults describe Llama."""
-
-    model_type: str
-    prefix: str  # of the stock config and base model: "Llama" for LlamaConfig and LlamaModel
-    mlp: Any = None  # only conversion needs its layout, so the package fills it in
-    layers: str = "layers"
-    final_norm: str = "norm"
-    width_field: str = "intermediate_size"
-    layer_class: Callable[[PreTrainedConfig, int], str] | None = None  # by index; None means "<prefix>DecoderLayer"
-    scale_logits: Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor] = lambda logits, config: logits
-    kind: Literal["listed", "detected", "registered"] = "listed"
-    has_cache: bool = True
-    requires: tuple[str, ...] = ()  # the packages that its code imports, besides torch and transformers
-    # Like `mlp`, these are filled in by the package. A checkpoint runs without them.
-    attention: Any = None
-    stack: Any = field(default=None, repr=False, compare=False)
-
-    def __set_name__(self, config_class: type, _: str) -> None:
-        self.module = sys.modules[config_class.__module__]
-
-    def class_name(self, suffix: str) -> str:
-        return f"Tapered{self.prefix}{suffix}"
-
-    def tapered_class(self, suffix: str) -> Any:
-        """The class of one kind, such as "Config" or "ForCausalLM", or `None` if the family has none."""
-        return getattr(self.module, self.class_name(suffix), None)
-
-    def stock_config(self) -> type[PreTrainedConfig]:
-        return transformers.CONFIG_MAPPING[self.model_type]
-
-    def stock_model(self) -> type[PreTrainedModel]:
-        return transformers.MODEL_MAPPING[self.stock_config()]
-
-    def can_lose_layers(self, config: PreTrainedConfig) -> bool:
-        """Whether `with_layers` gives a model that computes what this one does with the other layers skipped."""
-        return self.stack.can_lose_layers(config)
-
-    def with_layers(self, config: PreTrainedConfig, kept: Sequence[int]) -> PreTrainedConfig:
-        """A copy with only the layers at these indices. A stock config stays stock, and a tapered one tapered."""
-        return self.stack.with_layers(config, kept)
-
-    def expert_layers(self, config: PreTrainedConfig) -> list[int]:
-        """The indices of the layers that route their tokens to experts."""
-        return self.stack.expert_layers(config)
+# Options of `tapered.taper` that need its arithmetic, and so cannot be given to a config.
+_SCHEDULE_OPTIONS = ("schedule", "start", "end", "budget", "size", "multiple_of", "reverse")
 
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
 class TaperedConfigMixin(Stock):
-    """What every tapered config adds to its stock family's."""
+    """What every tapered config adds to its stock family's.
+
+    The keywords `widths`, `kv_heads` and `dwa` set these fields too, as they do in `tapered.taper`.
+
+    Args:
+        intermediate_size: An MLP width for each layer, or one for all. A layer of width 0 has no MLP.
+        kv_heads_per_layer: Each layer's key-value heads, each with its query heads. A layer with 0 has no attention.
+            `None` gives every layer `num_key_value_heads`.
+        dwa_dilation: DWA averages the states whose depths differ by a multiple of this.
+        dwa_period: It does so after every layer whose depth is a multiple of this. `None` means no DWA.
+        exit_depth: The layers that run unless a call says otherwise. `None` means all.
+        depth_sampler: "uniform", "log_uniform" or a list of depths. It turns on the telescopic loss.
+        depth_sampler_unused: Set when a conversion adds the sampler, until a training step uses it.
+        exit_lens: Whether each early exit has a linear map between the final norm and the head.
+    """
 
     family: ClassVar[Family]
-    intermediate_size: int | list[int] | None = None  # an MLP width for each layer, or one for all
-    dwa_dilation: int | None = None  # DWA averages the states whose depths differ by a multiple of this,
-    dwa_period: int | None = None  # after every layer whose depth is a multiple of this. None means no DWA
-    exit_depth: int | None = None  # the layers that run unless a call says otherwise. None means all
-    depth_sampler: str | list[int] | None = None  # "uniform", "log_uniform" or depths: turns on the telescopic loss
-    depth_sampler_unused: bool = False  # set when a conversion adds the sampler, until a step uses it
-    exit_lens: bool = False  # whether each early exit has a linear map between the final norm and the head
-    tapered_format_version: int = FORMAT_VERSION
+    # Keywords that are not fields. Left to transformers, they would become attributes that nothing reads.
+    option_keywords: ClassVar[tuple[str, ...]] = ("widths", "kv_heads", "dwa", *_SCHEDULE_OPTIONS)
+
+    intermediate_size: int | list[int] | None = None
+    kv_heads_per_layer: list[int] | None = None
+    dwa_dilation: int | None = None
+    dwa_period: int | None = None
+    exit_depth: int | None = None
+    depth_sampler: str | list[int] | None = None
+    depth_sampler_unused: bool = False
+    exit_lens: bool = False
+    tapered_format_version: int = 1
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -103,26 +61,51 @@ class TaperedConfigMixin(Stock):
             strict(cls)
 
     def __post_init__(self, **kwargs: Any) -> None:
+        self._take_options(kwargs)
         if self.intermediate_size is None:
-            own, stock = (getattr(c, self.family.width_field) for c in (self, self.family.stock_config()))
-            self.intermediate_size = own or stock or 4 * (kwargs.get("hidden_size") or self.hidden_size)
+            self.intermediate_size = self._default_width(kwargs)
         super().__post_init__(**kwargs)
         self._set_auto_map()
         self.validate_depth()
 
+    def _take_options(self, kwargs: dict[str, Any]) -> None:
+        for name in self.option_keywords:
+            value = kwargs.pop(name, None)
+            if value is None:
+                continue
+            if name == "widths":
+                self.intermediate_size = list(value)
+            elif name == "kv_heads":
+                self.kv_heads_per_layer = list(value)
+            elif name == "dwa":
+                self.dwa_dilation, self.dwa_period = parse_dwa(value)
+            else:
+                raise TaperedError(f"A config has no field {name}. Give widths, or give {name} to tapered.taper.")
+
+    def _default_width(self, kwargs: dict[str, Any]) -> int:
+        given = getattr(self, self.family.width_field)
+        stock_default = getattr(self.family.stock_config(), self.family.width_field)
+        hidden_size = kwargs.get("hidden_size") or self.hidden_size
+        return given or stock_default or 4 * hidden_size
+
     @property
     def widths(self) -> list[int]:
         """The MLP width of each layer."""
-        size = self.intermediate_size
-        return [size] * self.num_hidden_layers if isinstance(size, int) else list(size or ())
+        if isinstance(self.intermediate_size, int):
+            return [self.intermediate_size] * self.num_hidden_layers
+        return list(self.intermediate_size or ())
+
+    @property
+    def needed_format_version(self) -> int:
+        """Version 2 added heads for each layer, and layers with no MLP."""
+        return 2 if self.kv_heads_per_layer is not None or 0 in self.widths else 1
 
     def validate_depth(self) -> None:
         """Check the tapered fields against each other. `strict` also runs this before each save."""
         layers = check_count("num_hidden_layers", self.num_hidden_layers)
-        if len(self.widths) != layers:
-            raise TaperedError(f"There are {len(self.widths)} widths for {layers} layers. Give one for each layer.")
-        for index, width in enumerate(self.widths):
-            check_count(f"The width of layer {index}", width, high=MAX_WIDTH)
+        self._check_widths(layers)
+        if self.kv_heads_per_layer is not None:
+            self._check_kv_heads(self.kv_heads_per_layer, layers)
         if self.dwa_dilation is not None or self.dwa_period is not None:
             check_count("dwa_dilation", self.dwa_dilation)
             check_count("dwa_period", self.dwa_period)
@@ -130,31 +113,76 @@ class TaperedConfigMixin(Stock):
             check_count("exit_depth", self.exit_depth, high=layers)
         check_sampler(self.depth_sampler, layers)
 
+    def _check_widths(self, layers: int) -> None:
+        if len(self.widths) != layers:
+            raise TaperedError(f"There are {len(self.widths)} widths for {layers} layers. Give one for each layer.")
+        narrowest = 1 if self.family.attention is None else 0
+        for index, width in enumerate(self.widths):
+            check_count(f"The width of layer {index}", width, low=narrowest, high=MAX_WIDTH)
+
+    def _check_kv_heads(self, kv_heads: list[int], layers: int) -> None:
+        if self.family.attention is None:
+            raise TaperedError(f"The layers of {self.family.model_type} cannot differ in their heads. Drop kv_heads.")
+        if len(kv_heads) != layers:
+            raise TaperedError(f"kv_heads has {len(kv_heads)} entries for {layers} layers. Give one for each layer.")
+        for index, count in enumerate(kv_heads):
+            check_count(f"kv_heads for layer {index}", count, low=0, high=MAX_WIDTH)
+
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        """The stock call. It refuses a format that is newer than this code."""
         check_format_version(config_dict)  # first: a newer format's fields could fail in ways that hide the cause
-        return super().from_dict(config_dict, **kwargs)
+        # A saved config is described by its fields alone, whatever stray keys it has gathered.
+        saved = {name: value for name, value in config_dict.items() if name not in cls.option_keywords}
+        return super().from_dict(saved, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The stock call. A model that needs nothing of a newer format is written in the older one."""
+        saved = super().to_dict()
+        saved["tapered_format_version"] = self.needed_format_version
+        if self.kv_heads_per_layer is None:
+            saved.pop("kv_heads_per_layer", None)
+        return saved
+
+    def stock_fields(self) -> dict[str, Any]:
+        """A copy of the fields that the stock config has too."""
+        ours = {"auto_map", "model_type", "architectures", *(field.name for field in fields(TaperedConfigMixin))}
+        return {name: copy.deepcopy(value) for name, value in self.to_dict().items() if name not in ours}
 
     def to_stock(self) -> PreTrainedConfig:
         """The stock config with every MLP as wide as the widest here, and no tapered field."""
-        ours = {"auto_map", "model_type", "architectures", *(each.name for each in fields(TaperedConfigMixin))}
-        settings = {name: copy.deepcopy(value) for name, value in self.to_dict().items() if name not in ours}
-        settings |= {self.family.width_field: max(self.widths), "problem_type": None}
+        settings = self.stock_fields()
+        settings[self.family.width_field] = max(1, *self.widths)
+        settings["problem_type"] = None
         stock = self.family.stock_config()(**settings, attn_implementation=self._attn_implementation)
         stock.problem_type = self.problem_type  # as on this config, a value that was set later is not checked
         return stock
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """The stock call. It also saves this code, and names its classes in `auto_map`."""
         self._set_auto_map()
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _set_auto_map(self) -> None:
-        family, kinds = self.family, {"AutoConfig": "Config"} | AUTO_CLASSES
-        file = family.module.__name__.rpartition(".")[2]
-        self.auto_map = {auto: f"{file}.{family.class_name(k)}" for auto, k in kinds.items() if family.tapered_class(k)}
+        file = self.family.module.__name__.rpartition(".")[2]
+        self.auto_map = {}
+        for auto_class, suffix in ({"AutoConfig": "Config"} | AUTO_CLASSES).items():
+            if self.family.tapered_class(suffix) is not None:
+                self.auto_map[auto_class] = f"{file}.{self.family.class_name(suffix)}"
+
+
+def parse_dwa(pattern: str) -> tuple[int, int] | tuple[None, None]:
+    """The dilation and the period in a pattern such as "4x5". "none" has neither."""
+    if pattern == "none":
+        return None, None
+    match = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", str(pattern))
+    if not match:
+        raise TaperedError(f"dwa is {pattern!r}. Give DILATIONxPERIOD, each at least 1, such as 4x5.")
+    return int(match[1]), int(match[2])
 
 
 def check_sampler(sampler: str | list[int] | None, layers: int) -> None:
+    """Refuse a depth sampler that a model of this many layers cannot have."""
     if isinstance(sampler, list) and sampler:
         for depth in sampler:
             check_count("A depth in depth_sampler", depth, high=layers)
@@ -163,7 +191,10 @@ def check_sampler(sampler: str | list[int] | None, layers: int) -> None:
 
 
 def check_format_version(config_dict: dict[str, Any]) -> None:
-    version = check_count("tapered_format_version", config_dict.get("tapered_format_version", FORMAT_VERSION))
+    """Refuse the fields of a checkpoint that a later release saved in a format of its own."""
+    version = check_count("tapered_format_version", config_dict.get("tapered_format_version", 1))
     if version > FORMAT_VERSION:
-        fix = "Upgrade tapered-lm, or load it with trust_remote_code=True where tapered is not imported."
-        raise TaperedError(f"This checkpoint has format version {version}, and this code reads {FORMAT_VERSION}. {fix}")
+        raise TaperedError(
+            f"This checkpoint has format version {version}, and this code reads {FORMAT_VERSION}. "
+            "Upgrade tapered-lm, or load it with trust_remote_code=True where tapered is not imported."
+        )

@@ -1,22 +1,36 @@
-"""Granite with a width for each layer, DWA and exits."""
+"""Granite with a shape for each layer, DWA and exits."""
 
 from transformers import GenerationMixin, GraniteConfig
 from transformers.models.granite import modeling_granite as stock
 
-from .configuration_tapered import Family, TaperedConfigMixin
+from .configuration_tapered import TaperedConfigMixin
+from .family_tapered import Attention, Family
 from .heads_tapered import TaperedCausalLMMixin, TaperedSequenceClassificationMixin
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
 
-# fmt: off
 class TaperedGraniteConfig(TaperedConfigMixin, GraniteConfig):
-    family = Family("granite", "Granite", scale_logits=lambda logits, config: logits / config.logits_scaling)
+    family = Family(
+        "granite", "Granite", attention=Attention(), scale_logits=lambda logits, config: logits / config.logits_scaling
+    )
 
     @property
-    def logit_scale(self) -> float:  # vLLM applies the head itself, and scales by this
+    def logit_scale(self) -> float:
+        """vLLM applies the head itself, and scales the logits by this."""
         return 1 / self.logits_scaling
 
-class GraniteDecoderLayer(TaperedLayerMixin, stock.GraniteDecoderLayer): ...
-class TaperedGraniteModel(TaperedModelMixin, stock.GraniteModel): ...
-class TaperedGraniteForCausalLM(TaperedCausalLMMixin, stock.GraniteForCausalLM, GenerationMixin): ...
-class TaperedGraniteForSequenceClassification(TaperedSequenceClassificationMixin, stock.GranitePreTrainedModel): ...
+
+class GraniteDecoderLayer(TaperedLayerMixin, stock.GraniteDecoderLayer):
+    pass
+
+
+class TaperedGraniteModel(TaperedModelMixin, stock.GraniteModel):
+    pass
+
+
+class TaperedGraniteForCausalLM(TaperedCausalLMMixin, stock.GraniteForCausalLM, GenerationMixin):
+    pass
+
+
+class TaperedGraniteForSequenceClassification(TaperedSequenceClassificationMixin, stock.GranitePreTrainedModel):
+    pass

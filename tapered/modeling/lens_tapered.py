@@ -12,6 +12,7 @@ class ExitLens(nn.Module):
         self.offsets = nn.Parameter(torch.zeros(layers - 1, hidden_size, hidden_size))
 
     def forward(self, normed_state: torch.Tensor, depth: int) -> torch.Tensor:
+        """Map the normed state of the exit at `depth` to what the head expects."""
         if depth > len(self.offsets):
             # Full depth has no map. An empty sum keeps the lens in the graph, where DDP expects it at every step.
             return normed_state + self.offsets[:0].sum()

@@ -1,4 +1,8 @@
-"""The tapered base model: a mixin over a stock one, whose attention, caches and kernels stay its own."""
+"""The tapered base model: a mixin over a stock one, whose attention, caches and kernels stay its own.
+
+Depths count from 1. X_k is the output of layer k, and X_0 is the first layer's input. Y_k is the state that goes on
+from depth k: X_k itself, or with DWA a weighted sum of X_k and earlier outputs.
+"""
 
 import copy
 import functools
@@ -15,25 +19,39 @@ from transformers import initialization as init
 from transformers.dynamic_module_utils import init_hf_modules
 from transformers.utils import ModelOutput
 
-from .configuration_tapered import Stock, TaperedConfigMixin, TaperedError, check_count
+from .blocks_tapered import leave_out_attention, leave_out_mlp, resize_attention
+from .configuration_tapered import TaperedConfigMixin
 from .dwa_tapered import DepthWeightedAverage
+from .errors_tapered import TaperedError, check_count
+from .family_tapered import Stock
 from .lens_tapered import ExitLens
 from .telescopic_tapered import LossWatch
 
 
 class DepthPass:
-    """The state of one forward pass. It travels as a keyword argument, so concurrent calls share nothing."""
+    """The state of one forward pass. It travels as a keyword argument, so concurrent calls share nothing.
+
+    Args:
+        exit_depth: The number of layers that run.
+        dwa: The model's DWA weights, if it has any.
+        keep: The depths k for which `states[k]` will hold Y_k.
+    """
 
     def __init__(self, exit_depth: int, dwa: DepthWeightedAverage | None = None, keep: Container[int] = ()) -> None:
-        self.exit_depth, self.dwa, self.keep = exit_depth, dwa, keep
+        self.exit_depth = exit_depth
+        self.dwa = dwa
+        self.keep = keep
         self.history = None if dwa is None else dwa.new_history(exit_depth)
-        self.states: dict[int, Tensor] = {}  # Y_k, for each depth k in `keep`
+        self.states: dict[int, Tensor] = {}
 
     def run(self, depth: int, layer: Callable[..., Tensor], state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Turn Y_(depth - 1) into Y_depth, or pass it on untouched past the exit."""
         if depth > self.exit_depth:
             return state
-        return self.advance(depth, layer(self.advance(0, state) if depth == 1 else state, *args, **kwargs))
+        if depth == 1:
+            state = self.advance(0, state)
+        output = layer(state, *args, **kwargs)
+        return self.advance(depth, output)
 
     def advance(self, depth: int, state: Tensor) -> Tensor:
         """Turn X_depth into Y_depth."""
@@ -45,24 +63,32 @@ class DepthPass:
 
 
 class TaperedLayerMixin(Stock):
-    """Hands a layer's call to the `DepthPass`, outside gradient checkpointing, so the history is written once.
-    A subclass keeps the stock layer's name, by which `device_map` and FSDP find layers."""
+    """Hands a layer's call to the `DepthPass`.
+
+    That happens outside gradient checkpointing, so DWA's history is written once. A subclass keeps the stock layer's
+    name, by which `device_map` and FSDP find layers.
+    """
 
     def __call__(self, *args: Any, depth_pass: DepthPass | None = None, **kwargs: Any) -> Tensor:
-        call = super().__call__
-        return call(*args, **kwargs) if depth_pass is None else depth_pass.run(self.depth, call, *args, **kwargs)
+        if depth_pass is None:
+            return super().__call__(*args, **kwargs)
+        return depth_pass.run(self.depth, super().__call__, *args, **kwargs)
 
 
 class _FindRemoteCode:
+    """Unpickling this puts transformers' cache of remote code on the path."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return init_hf_modules, ()
 
 
 class _RemoteCall(functools.partial):
-    """A call on a class of remote code. Unpickling it first puts transformers' cache of such code on the path."""
+    """A call on a class of remote code, which a fresh process can unpickle."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((_FindRemoteCode(), functools.partial(self.func, *self.args)), 1)
+        # The two are unpickled in order, and only the second is kept.
+        steps = (_FindRemoteCode(), functools.partial(self.func, *self.args))
+        return operator.getitem, (steps, 1)
 
 
 class TaperedPreTrainedMixin(Stock):
@@ -70,12 +96,16 @@ class TaperedPreTrainedMixin(Stock):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if hasattr(cls, "config_class") and not issubclass(cls.config_class, TaperedConfigMixin):
-            defined = vars(sys.modules[cls.__module__]).values()
-            cls.config_class = next(c for c in defined if isinstance(c, type) and "family" in vars(c))
-            body = cls.config_class.family.stock_model()
-            cls.base_model_prefix = body.base_model_prefix  # some stock heads differ, and cannot load the others' files
-            cls.cache_name = "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
+        is_mixin = not hasattr(cls, "config_class")
+        if is_mixin or issubclass(cls.config_class, TaperedConfigMixin):
+            return
+        cls.config_class = config_class_in(cls.__module__)
+        stock_model = cls.config_class.family.stock_model()
+        # Some stock heads have a prefix of their own, and so cannot load the files of the family's other heads.
+        cls.base_model_prefix = stock_model.base_model_prefix
+        # transformers is renaming this argument.
+        takes_cache = "cache" in inspect.signature(stock_model.forward).parameters
+        cls.cache_name = "cache" if takes_cache else "past_key_values"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not type(self).__module__.startswith("transformers_modules."):
@@ -83,10 +113,12 @@ class TaperedPreTrainedMixin(Stock):
         return _RemoteCall(object.__new__, type(self)), (), self.__getstate__()
 
     def _init_weights(self, module: nn.Module) -> None:
-        is_ours = isinstance(module, DepthWeightedAverage | ExitLens)
-        init.zeros_(module.offsets) if is_ours else super()._init_weights(module)
+        if isinstance(module, DepthWeightedAverage | ExitLens):
+            init.zeros_(module.offsets)
+        else:
+            super()._init_weights(module)
 
-    def _initialize_weights(self, module: nn.Module, *_: bool) -> None:
+    def _initialize_weights(self, module: nn.Module, *flags: bool) -> None:
         # Told that the code is custom, transformers skips the modules from which GPT-2 scales its output projections.
         super()._initialize_weights(module)
 
@@ -95,106 +127,217 @@ class TaperedPreTrainedMixin(Stock):
         """Do nothing: the config saves the code and the whole `auto_map`, even after FSDP has swapped this class."""
 
     def _as_asked(self, outputs: ModelOutput, return_dict: bool | None) -> ModelOutput | tuple[Any, ...]:
-        return outputs if (self.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+        if return_dict is None:
+            return_dict = self.config.return_dict
+        return outputs if return_dict else outputs.to_tuple()
+
+
+def config_class_in(module_name: str) -> Any:
+    """The tapered config class that a family's module defines."""
+    for value in vars(sys.modules[module_name]).values():
+        if isinstance(value, type) and "family" in vars(value):
+            return value
+    raise TypeError(f"{module_name} must define its tapered config before its models.")
 
 
 def layerless(config: TaperedConfigMixin) -> PreTrainedConfig:
     """A stock config from which a stock `__init__` builds everything but the layers."""
-    (stock := config.to_stock()).num_hidden_layers = 0
+    stock = config.to_stock()
+    stock.num_hidden_layers = 0
     return stock
 
 
+def share_config(model: nn.Module, config: PreTrainedConfig) -> None:
+    """Give every module one config, as in a stock model, so that later changes to it reach them all."""
+    for module in model.modules():
+        if isinstance(getattr(module, "config", None), PreTrainedConfig):
+            module.config = config
+
+
 class TaperedModelMixin(TaperedPreTrainedMixin):
-    """A stock base model with a width for each layer, DWA, and an exit depth that each call may choose."""
+    """A stock base model with a shape for each layer, DWA, and an exit depth that each call may choose."""
 
     def __init__(self, config: TaperedConfigMixin) -> None:
         config.validate_depth()  # from_pretrained sets its overrides after the config has checked itself
         self.build_layers(config)
         config._attn_implementation = self.config._attn_implementation
-        for module in (part for part in self.modules() if hasattr(part, "config")):
-            module.config = config  # one, as in a stock model, so that later changes reach every module
-        for depth, layer in enumerate(getattr(self, config.family.layers), 1):
-            layer.depth = depth
-        self.built_depth = layers = config.num_hidden_layers
-        dilation, period = config.dwa_dilation, config.dwa_period
-        self.dwa = DepthWeightedAverage(layers, dilation, period) if dilation and period else None
-        self.lens = ExitLens(layers, config.hidden_size) if config.exit_lens else None
+        share_config(self, config)
+        for index, layer in enumerate(self.decoder_layers):
+            layer.depth = index + 1
+            self._shape_blocks(layer, index)
+        self.built_depth = config.num_hidden_layers
+
+        self.dwa: DepthWeightedAverage | None = None
+        if config.dwa_dilation and config.dwa_period:
+            self.dwa = DepthWeightedAverage(self.built_depth, config.dwa_dilation, config.dwa_period)
+        self.lens = ExitLens(self.built_depth, config.hidden_size) if config.exit_lens else None
         self.feeds_language_head = True  # as far as it knows: it may be put inside any model
         self.post_init()
 
     def build_layers(self, config: TaperedConfigMixin) -> None:
+        """Run the stock `__init__`, and build each stock layer from a config that has its width."""
         super().__init__(layerless(config))
-        family, stock = config.family, config.to_stock()
+        family = config.family
+        stock = config.to_stock()
         stock._attn_implementation = self.config._attn_implementation
         for index, width in enumerate(config.widths):
-            setattr(layer_config := copy.copy(stock), family.width_field, width)
+            layer_config = copy.copy(stock)
+            setattr(layer_config, family.width_field, max(1, width))  # an MLP of width 0 is removed afterwards
             name = family.layer_class(config, index) if family.layer_class else f"{family.prefix}DecoderLayer"
-            getattr(self, family.layers).append(getattr(family.module, name)(layer_config, index))
+            layer_class = getattr(family.module, name)
+            getattr(self, family.layers).append(layer_class(layer_config, index))
+
+    def _shape_blocks(self, layer: nn.Module, index: int) -> None:
+        """Give a layer its number of heads, and leave out the blocks that it does not have."""
+        config = self.config
+        if config.widths[index] == 0:
+            leave_out_mlp(layer, config.family.mlp)
+        if config.kv_heads_per_layer is None:
+            return
+        kv_heads = config.kv_heads_per_layer[index]
+        if kv_heads == 0:
+            leave_out_attention(layer, config.family.attention, index)
+        elif kv_heads != config.num_key_value_heads:
+            self.initialize_resized(resize_attention(layer, config.family.attention, config, kv_heads))
+
+    def initialize_resized(self, modules: list[nn.Module]) -> None:
+        """Fill blank weights as the stock model fills its own."""
+        for module in modules:
+            self._init_weights(module)
 
     @property
-    def decoder_layers(self) -> nn.ModuleList:
+    def decoder_layers(self) -> Any:
+        """The layers, under whatever name the family has for them."""
         return getattr(self, self.config.family.layers)
 
     def resolve_depth(self, exit_depth: int | None) -> int:
         """The number of layers that a call with this `exit_depth` runs."""
-        layers, depth = len(self.decoder_layers), self.config.exit_depth if exit_depth is None else exit_depth
-        depth = layers if depth is None else check_count("exit_depth", depth, high=layers)
-        # `assistant_early_exit` lowers this field while it drafts.
-        return min(depth, self.config.num_hidden_layers) if layers == self.built_depth else depth
+        layers = len(self.decoder_layers)
+        if exit_depth is None:
+            exit_depth = self.config.exit_depth
+        depth = layers if exit_depth is None else check_count("exit_depth", exit_depth, high=layers)
+        if layers != self.built_depth:  # the list of layers was edited, and the config may not say so
+            return depth
+        return min(depth, self.config.num_hidden_layers)  # `assistant_early_exit` lowers this field while it drafts
 
     def new_pass(self, exit_depth: int | None = None, keep: Container[int] = ()) -> DepthPass:
         """State for one call, given as `depth_pass=`. Afterwards its `states` holds Y_k for each k in `keep`."""
-        layers, depths = self.decoder_layers, list(range(1, len(self.decoder_layers) + 1))
-        if [getattr(layer, "depth", None) for layer in layers] != depths or len(layers) != self.built_depth:
-            if self.dwa is not None or self.lens is not None:
-                raise TaperedError("DWA and the lens belong to the layers as they were built. Undo the edit to them.")
-            for depth, layer in zip(depths, layers, strict=True):
-                for module in (part for part in layer.modules() if isinstance(part, TaperedLayerMixin)):  # if wrapped
-                    module.depth = depth
-            if [getattr(layer, "depth", None) for layer in layers] != depths:
-                raise TaperedError("An exit needs each layer to be this model's kind, and listed once. Use deepcopy.")
+        if len(self.decoder_layers) != self.built_depth or not self._layers_are_numbered():
+            self._number_edited_layers()
         return DepthPass(self.resolve_depth(exit_depth), self.dwa, keep)
+
+    def _layers_are_numbered(self) -> bool:
+        depths = [getattr(layer, "depth", None) for layer in self.decoder_layers]
+        return depths == list(range(1, len(depths) + 1))
+
+    def _number_edited_layers(self) -> None:
+        if self.dwa is not None or self.lens is not None:
+            raise TaperedError("DWA and the lens belong to the layers as they were built. Undo the edit to them.")
+        for depth, layer in enumerate(self.decoder_layers, start=1):
+            for module in layer.modules():  # the layer may be inside a wrapper
+                if isinstance(module, TaperedLayerMixin):
+                    module.depth = depth
+        if not self._layers_are_numbered():
+            raise TaperedError("An exit needs each layer to be this model's kind, and listed once. Use deepcopy.")
 
     def read_exit(self, state: Tensor, depth: int) -> Tensor:
         """What the head sees of Y_depth: the final norm, then the lens if there is one."""
-        return self.normalize(state, depth) if self.lens is None else self.lens(self.normalize(state, depth), depth)
+        normed = self.normalize(state, depth)
+        return normed if self.lens is None else self.lens(normed, depth)
 
     def normalize(self, state: Tensor, depth: int) -> Tensor:
+        """Y_depth through the final norm."""
         return getattr(self, self.config.family.final_norm)(state)
 
     def forward(
-        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, position_ids: Tensor | None = None,
-        cache: Cache | None = None, inputs_embeds: Tensor | None = None, use_cache: bool | None = None, *,
-        past_key_values: Cache | None = None, exit_depth: int | None = None, depth_pass: DepthPass | None = None,
-        loss_watch: LossWatch | bool = True, return_dict: bool | None = None, **kwargs: Any,
-    ) -> ModelOutput | tuple[Any, ...]:  # fmt: skip
-        """The stock call, up to `exit_depth`. `cache` and `past_key_values` are two names for one thing."""
-        kwargs[self.cache_name] = cache = past_key_values if cache is None else cache
-        layers = len(self.decoder_layers)  # continuous batching sizes its cache by a probe, which must reach them all
-        depth = layers if hasattr(cache, "hooked") else self.resolve_depth(exit_depth)
-        if depth_pass is None and (depth < layers or self.dwa is not None or self.lens is not None):
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        *,
+        past_key_values: Cache | None = None,
+        exit_depth: int | None = None,
+        depth_pass: DepthPass | None = None,
+        loss_watch: LossWatch | bool = True,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> ModelOutput | tuple[Any, ...]:
+        """The stock call, up to `exit_depth`. `cache` and `past_key_values` are two names for one thing.
+
+        Args:
+            exit_depth: The number of layers to run. The default is the config's, or else all.
+            depth_pass: From `new_pass`, for a caller that wants the states at some depths. It sets the depth too.
+            loss_watch: Warns if training drops the telescopic loss. `False` turns that off.
+        """
+        if cache is None:
+            cache = past_key_values
+        kwargs[self.cache_name] = cache
+
+        layers = len(self.decoder_layers)
+        # Continuous batching sizes its cache by a probe, which must reach every layer.
+        is_probe = hasattr(cache, "hooked")
+        depth = layers if is_probe else self.resolve_depth(exit_depth)
+        is_stock_pass = depth == layers and self.dwa is None and self.lens is None
+        if depth_pass is None and not is_stock_pass:
             depth_pass = self.new_pass(depth)
         if depth_pass is not None:
-            kwargs["depth_pass"], depth = depth_pass, depth_pass.exit_depth
+            kwargs["depth_pass"] = depth_pass
+            depth = depth_pass.exit_depth
             if self.dwa is not None and kwargs.get("output_hidden_states", self.config.output_hidden_states):
                 depth_pass.keep = range(depth + 1)
+
         is_eager = not torch.compiler.is_compiling()
-        # Deeper layers skipped the cached tokens, and would attend to a past with holes in it.
-        if is_eager and cache is not None and depth > getattr(cache, "filled_depth", depth) and cache.get_seq_length():
-            fix = "Keep one depth for a sequence, or start a new cache."
-            raise TaperedError(f"This cache was filled to depth {cache.filled_depth}, not to depth {depth}. {fix}")
+        if is_eager and cache is not None:
+            _check_cache_reaches(cache, depth)
         outputs = super().forward(
-            input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, inputs_embeds=inputs_embeds,
-            use_cache=use_cache, return_dict=True, **kwargs,
-        )  # fmt: skip
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        if is_eager and outputs.get(self.cache_name) is not None:
+            outputs[self.cache_name].filled_depth = depth
+
         if self.dwa is not None and depth_pass is not None and outputs.hidden_states:
-            *earlier, last = outputs.hidden_states  # each layer's own output X_k, where callers are owed Y_k
-            averages = enumerate(earlier, start=depth - len(earlier))
-            outputs.hidden_states = (*(None if x is None else depth_pass.states[k] for k, x in averages), last)
+            outputs.hidden_states = _averaged_states(outputs.hidden_states, depth_pass)
+        if self.config.kv_heads_per_layer is not None and outputs.get("attentions"):
+            outputs.attentions = _with_empty_attentions(outputs.attentions, self.config.kv_heads_per_layer[:depth])
         if self.lens is not None and (self.training or depth < layers):
             outputs.last_hidden_state = self.lens(outputs.last_hidden_state, depth)
         if loss_watch and self.training and self.feeds_language_head and self.config.depth_sampler is not None:
-            (LossWatch() if loss_watch is True else loss_watch).watch_state(outputs.last_hidden_state)
-        if is_eager and (cache := outputs.get(self.cache_name)) is not None:
-            cache.filled_depth = depth
+            watch = LossWatch() if loss_watch is True else loss_watch
+            watch.watch_state(outputs.last_hidden_state)
         return self._as_asked(outputs, return_dict)
+
+
+def _check_cache_reaches(cache: Cache, depth: int) -> None:
+    """Deeper layers skipped the cached tokens, and would attend to a past with holes in it."""
+    filled_depth = getattr(cache, "filled_depth", depth)
+    if filled_depth < depth and cache.get_seq_length():
+        raise TaperedError(
+            f"This cache was filled to depth {filled_depth}, not to depth {depth}. "
+            "Keep one depth for a sequence, or start a new cache."
+        )
+
+
+def _averaged_states(recorded: tuple[Any, ...], depth_pass: DepthPass) -> tuple[Any, ...]:
+    """transformers records each layer's own output X_k, where callers are owed Y_k. The last is normed already."""
+    *earlier, last = recorded
+    first_depth = depth_pass.exit_depth - len(earlier)
+    averaged = []
+    for depth, state in enumerate(earlier, start=first_depth):
+        averaged.append(None if state is None else depth_pass.states[depth])
+    return (*averaged, last)
+
+
+def _with_empty_attentions(recorded: tuple[Tensor, ...], kv_heads: list[int]) -> tuple[Tensor, ...]:
+    """One entry for each layer, so that a layer with no attention has a map with no heads."""
+    remaining = iter(recorded)
+    no_heads = recorded[0][:, :0]
+    return tuple(next(remaining) if count else no_heads for count in kv_heads)

@@ -1,36 +1,39 @@
 """A stock multimodal model around a tapered text decoder. Its towers and projector stay as they are."""
 
-import contextlib
 import copy
 import inspect
 import os
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import transformers
 from huggingface_hub.dataclasses import strict
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .configuration_tapered import Stock
+from .family_tapered import Stock
+from .global_effects_tapered import announce_language_model
 from .heads_tapered import kept_states
 from .modeling_tapered import TaperedModelMixin
 from .telescopic_tapered import LossWatch, draw_depth
 
 
-def _of_text(name: str) -> property:
+def _field_of_text_config(name: str) -> property:
     """So that setting it on the whole config, or in `from_pretrained`, is not silently lost."""
-    return property(
-        lambda self: getattr(self.text_config, name), lambda self, value: setattr(self.text_config, name, value)
-    )
+
+    def read(config: Any) -> Any:
+        return getattr(config.text_config, name)
+
+    def write(config: Any, value: Any) -> None:
+        setattr(config.text_config, name, value)
+
+    return property(read, write)
 
 
 def _copy_attention(source: Any, target: Any) -> None:
-    """Each part may have its own kind, and the public setter would give one to all."""
-    for old, new in [
-        (source, target),
-        *((getattr(source, name), getattr(target, name)) for name in source.sub_configs),
-    ]:
-        if old is not None:
-            new._attn_implementation_internal = old._attn_implementation
+    """Each part may have its own kind of attention, and the public setter would give one kind to all."""
+    target._attn_implementation_internal = source._attn_implementation
+    for name in source.sub_configs:
+        part = getattr(source, name)
+        if part is not None:
+            getattr(target, name)._attn_implementation_internal = part._attn_implementation
 
 
 class MultimodalConfigMixin(Stock):
@@ -38,8 +41,10 @@ class MultimodalConfigMixin(Stock):
 
     text_class: ClassVar[Any]
     stock_class: ClassVar[Any]
-    own_classes: ClassVar[dict[str, str]]  # by Auto class
-    exit_depth, depth_sampler = _of_text("exit_depth"), _of_text("depth_sampler")
+    auto_classes: ClassVar[dict[str, str]]  # from the name of each Auto class to that of its tapered class
+
+    exit_depth = _field_of_text_config("exit_depth")
+    depth_sampler = _field_of_text_config("depth_sampler")
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -49,26 +54,50 @@ class MultimodalConfigMixin(Stock):
 
     def __post_init__(self, **kwargs: Any) -> None:
         text: Any = self.text_config  # type: ignore[has-type]
-        text = text if isinstance(text, self.text_class) else self.text_class.from_dict(dict(text or {}))
-        text.update({name: kwargs.pop(name) for name in kwargs.keys() & {"exit_depth", "depth_sampler"}})
-        self.text_config = text.to_stock()
+        if not isinstance(text, self.text_class):
+            text = self.text_class.from_dict(dict(text or {}))
+        for name in ("exit_depth", "depth_sampler"):
+            if name in kwargs:
+                setattr(text, name, kwargs.pop(name))
+        self.text_config = text.to_stock()  # while the stock class checks and completes its fields
         super().__post_init__(**kwargs)
         self.text_config = text
         self._set_auto_map()
 
     def to_stock(self) -> Any:
-        fields = {name: value for name, value in self.to_dict().items() if name not in ("model_type", "auto_map")}
-        stock = self.stock_class(**copy.deepcopy(fields) | {"text_config": self.text_config.to_stock()})
+        """The stock config, around the stock config of the text decoder."""
+        settings = copy.deepcopy(self.to_dict())
+        settings.pop("model_type", None)
+        settings.pop("auto_map", None)
+        settings["text_config"] = self.text_config.to_stock()
+        stock = self.stock_class(**settings)
         _copy_attention(self, stock)
         return stock
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """The stock call. It also saves this code, and names its classes in `auto_map`."""
         self._set_auto_map()
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _set_auto_map(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
-        self.auto_map = {auto: f"{file}.{name}" for auto, name in self.own_classes.items()}
+        self.auto_map = {auto_class: f"{file}.{name}" for auto_class, name in self.auto_classes.items()}
+
+
+def _with_exit_depth(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` with the stock one's arguments and `exit_depth`. Trainer and `generate` read its signature."""
+    signature = inspect.signature(stock_forward)
+    names_after_self = list(signature.parameters)[1:]
+
+    def forward(self: "MultimodalMixin", *args: Any, **kwargs: Any) -> Any:
+        by_name = dict(zip(names_after_self, args, strict=False))
+        return self._run(stock_forward, by_name | kwargs)
+
+    *named, other_keywords = signature.parameters.values()
+    exit_depth = inspect.Parameter("exit_depth", inspect.Parameter.KEYWORD_ONLY, default=None)
+    signature = signature.replace(parameters=[*named, exit_depth, other_keywords])
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return forward
 
 
 class MultimodalMixin(Stock):
@@ -76,28 +105,18 @@ class MultimodalMixin(Stock):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        stock_forward = cls.forward
-        if hasattr(cls, "generate"):  # Trainer's label smoothing shifts the labels only for the names in here
-            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[cls.__name__] = cls.__name__
-            with contextlib.suppress(TypeError):  # where `transformers serve` looks it up
-                setattr(type(transformers), cls.__name__, cls)
-
-        def forward(self: MultimodalMixin, *args: Any, **kwargs: Any) -> Any:
-            return self._call(stock_forward, dict(zip(names[1:], args, strict=False)) | kwargs)
-
-        # Trainer and `generate` read from the signature which inputs a model takes.
-        *named, rest = (signature := inspect.signature(stock_forward)).parameters.values()
-        depth, names = inspect.Parameter("exit_depth", rest.KEYWORD_ONLY, default=None), list(signature.parameters)
-        forward.__signature__ = signature.replace(parameters=[*named, depth, rest])  # type: ignore[attr-defined]
-        cls.forward = forward
+        cls.forward = _with_exit_depth(cls.forward)
+        if hasattr(cls, "generate"):
+            announce_language_model(cls)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config.to_stock())
-        stock, family = self.config, config.text_config.family
-        _copy_attention(stock, config)
+        stock_config = self.config
+        _copy_attention(stock_config, config)
         for module in self.modules():  # one config, as in a stock model, so that later changes reach every part
-            if getattr(module, "config", None) is stock:
+            if getattr(module, "config", None) is stock_config:
                 module.config = config
+        family = config.text_config.family
         self.decoder_path = next(name for name, part in self.named_modules() if type(part) is family.stock_model())
         self.set_submodule(self.decoder_path, family.tapered_class("Model")(config.text_config))
         self.post_init()
@@ -106,19 +125,28 @@ class MultimodalMixin(Stock):
     def register_for_auto_class(cls, auto_class: str | type = "AutoModel") -> None:
         """Do nothing: the config saves the code and the whole `auto_map`."""
 
-    def _call(self, forward: Any, given: dict[str, Any]) -> Any:
-        body: TaperedModelMixin = self.get_submodule(self.decoder_path)
-        sampler, labels = body.config.depth_sampler, given.get("labels")
-        if not self.training or sampler is None or labels is None or "loss_watch" in given:
-            return forward(self, **given)
-        depth, as_dict = body.resolve_depth(given.get("exit_depth")), given.pop("return_dict", None)
-        drawn, body.config.depth_sampler_unused = draw_depth(sampler, depth), False
-        depth_pass, watch = body.new_pass(depth, keep=(drawn,)), LossWatch()
-        outputs = forward(self, **given, depth_pass=depth_pass, loss_watch=watch, return_dict=True)
-        state = body.read_exit(kept_states(depth_pass.states[drawn], given.get("logits_to_keep", 0)), drawn)
-        logits = body.config.family.scale_logits(self.get_output_embeddings()(state), body.config)
-        counted = {name: given[name] for name in given.keys() & {"num_items_in_batch", "shift_labels"}}
-        terms = outputs.loss, self.loss_function(logits, labels, logits.shape[-1], **counted)
-        outputs.loss, self.loss_terms = terms[0] + terms[1], (terms[0].detach(), terms[1].detach(), drawn)
+    def _run(self, stock_forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        decoder: TaperedModelMixin = self.get_submodule(self.decoder_path)
+        sampler = decoder.config.depth_sampler
+        labels = inputs.get("labels")
+        caller_adds_exit_term = "loss_watch" in inputs
+        if not self.training or sampler is None or labels is None or caller_adds_exit_term:
+            return stock_forward(self, **inputs)
+
+        return_dict = inputs.pop("return_dict", None)
+        depth = decoder.resolve_depth(inputs.get("exit_depth"))
+        drawn = draw_depth(sampler, depth)
+        decoder.config.depth_sampler_unused = False
+        depth_pass = decoder.new_pass(depth, keep=(drawn,))
+        watch = LossWatch()
+        outputs = stock_forward(self, **inputs, depth_pass=depth_pass, loss_watch=watch, return_dict=True)
+
+        state = kept_states(depth_pass.states[drawn], inputs.get("logits_to_keep", 0))
+        logits = self.get_output_embeddings()(decoder.read_exit(state, drawn))
+        logits = decoder.config.family.scale_logits(logits, decoder.config)
+        loss_options = {name: inputs[name] for name in ("num_items_in_batch", "shift_labels") if name in inputs}
+        exit_loss = self.loss_function(logits, labels, logits.shape[-1], **loss_options)
+        self.loss_terms = (outputs.loss.detach(), exit_loss.detach(), drawn)
+        outputs.loss = outputs.loss + exit_loss
         watch.watch_loss(outputs.loss)
-        return outputs.to_tuple() if as_dict is False else outputs
+        return outputs.to_tuple() if return_dict is False else outputs

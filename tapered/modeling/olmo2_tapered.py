@@ -3,16 +3,29 @@
 from transformers import GenerationMixin, Olmo2Config
 from transformers.models.olmo2 import modeling_olmo2 as stock
 
-from .configuration_tapered import Family, TaperedConfigMixin
+from .configuration_tapered import TaperedConfigMixin
+from .family_tapered import Family, Mlp
 from .heads_tapered import TaperedCausalLMMixin, TaperedHeadMixin
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
 
-# fmt: off
 class TaperedOlmo2Config(TaperedConfigMixin, Olmo2Config):
-    family = Family("olmo2", "Olmo2")
+    family = Family(
+        "olmo2", "Olmo2", mlp=Mlp(output_norm="post_feedforward_layernorm", norms=("post_feedforward_layernorm",))
+    )
 
-class Olmo2DecoderLayer(TaperedLayerMixin, stock.Olmo2DecoderLayer): ...
-class TaperedOlmo2Model(TaperedModelMixin, stock.Olmo2Model): ...
-class TaperedOlmo2ForCausalLM(TaperedCausalLMMixin, stock.Olmo2ForCausalLM, GenerationMixin): ...
-class TaperedOlmo2ForSequenceClassification(TaperedHeadMixin, stock.Olmo2ForSequenceClassification): ...
+
+class Olmo2DecoderLayer(TaperedLayerMixin, stock.Olmo2DecoderLayer):
+    pass
+
+
+class TaperedOlmo2Model(TaperedModelMixin, stock.Olmo2Model):
+    pass
+
+
+class TaperedOlmo2ForCausalLM(TaperedCausalLMMixin, stock.Olmo2ForCausalLM, GenerationMixin):
+    pass
+
+
+class TaperedOlmo2ForSequenceClassification(TaperedHeadMixin, stock.Olmo2ForSequenceClassification):
+    pass

@@ -1,19 +1,33 @@
-"""Phi3 with a width for each layer, DWA and exits."""
+"""Phi3 with a shape for each layer, DWA and exits."""
 
 from transformers import GenerationMixin, Phi3Config
 from transformers.models.phi3 import modeling_phi3 as stock
 
-from .configuration_tapered import Family, TaperedConfigMixin
+from .configuration_tapered import TaperedConfigMixin
+from .family_tapered import Attention, Family, Mlp
 from .heads_tapered import TaperedCausalLMMixin, TaperedHeadMixin
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
 
-# fmt: off
 class TaperedPhi3Config(TaperedConfigMixin, Phi3Config):
-    family = Family("phi3", "Phi3")
+    family = Family("phi3", "Phi3", mlp=Mlp(("gate_up_proj",)), attention=Attention(("qkv_proj",)))
 
-class Phi3DecoderLayer(TaperedLayerMixin, stock.Phi3DecoderLayer): ...
-class TaperedPhi3Model(TaperedModelMixin, stock.Phi3Model): ...
-class TaperedPhi3ForCausalLM(TaperedCausalLMMixin, stock.Phi3ForCausalLM, GenerationMixin): ...
-class TaperedPhi3ForSequenceClassification(TaperedHeadMixin, stock.Phi3ForSequenceClassification): ...
-class TaperedPhi3ForTokenClassification(TaperedHeadMixin, stock.Phi3ForTokenClassification): ...
+
+class Phi3DecoderLayer(TaperedLayerMixin, stock.Phi3DecoderLayer):
+    pass
+
+
+class TaperedPhi3Model(TaperedModelMixin, stock.Phi3Model):
+    pass
+
+
+class TaperedPhi3ForCausalLM(TaperedCausalLMMixin, stock.Phi3ForCausalLM, GenerationMixin):
+    pass
+
+
+class TaperedPhi3ForSequenceClassification(TaperedHeadMixin, stock.Phi3ForSequenceClassification):
+    pass
+
+
+class TaperedPhi3ForTokenClassification(TaperedHeadMixin, stock.Phi3ForTokenClassification):
+    pass

@@ -3,17 +3,31 @@
 from transformers import GenerationMixin, Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
-from .configuration_tapered import Family, TaperedConfigMixin
+from .configuration_tapered import TaperedConfigMixin
+from .family_tapered import Family
 from .heads_tapered import TaperedCausalLMMixin, TaperedHeadMixin
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
 
-# fmt: off
 class TaperedQwen3_5TextConfig(TaperedConfigMixin, Qwen3_5TextConfig):
-    family = Family("qwen3_5_text", "Qwen3_5Text", layer_class=lambda *_: "Qwen3_5DecoderLayer")
+    family = Family("qwen3_5_text", "Qwen3_5Text", layer_class=lambda config, index: "Qwen3_5DecoderLayer")
 
-class Qwen3_5DecoderLayer(TaperedLayerMixin, stock.Qwen3_5DecoderLayer): ...
-class TaperedQwen3_5TextModel(TaperedModelMixin, stock.Qwen3_5TextModel): ...
-class TaperedQwen3_5TextForCausalLM(TaperedCausalLMMixin, stock.Qwen3_5ForCausalLM, GenerationMixin): ...
-class TaperedQwen3_5TextForSequenceClassification(TaperedHeadMixin, stock.Qwen3_5TextForSequenceClassification): ...
-class TaperedQwen3_5TextForTokenClassification(TaperedHeadMixin, stock.Qwen3_5ForTokenClassification): ...
+
+class Qwen3_5DecoderLayer(TaperedLayerMixin, stock.Qwen3_5DecoderLayer):
+    pass
+
+
+class TaperedQwen3_5TextModel(TaperedModelMixin, stock.Qwen3_5TextModel):
+    pass
+
+
+class TaperedQwen3_5TextForCausalLM(TaperedCausalLMMixin, stock.Qwen3_5ForCausalLM, GenerationMixin):
+    pass
+
+
+class TaperedQwen3_5TextForSequenceClassification(TaperedHeadMixin, stock.Qwen3_5TextForSequenceClassification):
+    pass
+
+
+class TaperedQwen3_5TextForTokenClassification(TaperedHeadMixin, stock.Qwen3_5ForTokenClassification):
+    pass

@@ -1,20 +1,37 @@
-"""SmolLM3 with a width for each layer, DWA and exits."""
+"""SmolLM3 with a shape for each layer, DWA and exits."""
 
 from transformers import GenerationMixin, SmolLM3Config
 from transformers.models.smollm3 import modeling_smollm3 as stock
 
-from .configuration_tapered import Family, TaperedConfigMixin
+from .configuration_tapered import TaperedConfigMixin
+from .family_tapered import Attention, Family
 from .heads_tapered import TaperedCausalLMMixin, TaperedHeadMixin
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
 
-# fmt: off
 class TaperedSmolLM3Config(TaperedConfigMixin, SmolLM3Config):
-    family = Family("smollm3", "SmolLM3")
+    family = Family("smollm3", "SmolLM3", attention=Attention())
 
-class SmolLM3DecoderLayer(TaperedLayerMixin, stock.SmolLM3DecoderLayer): ...
-class TaperedSmolLM3Model(TaperedModelMixin, stock.SmolLM3Model): ...
-class TaperedSmolLM3ForCausalLM(TaperedCausalLMMixin, stock.SmolLM3ForCausalLM, GenerationMixin): ...
-class TaperedSmolLM3ForSequenceClassification(TaperedHeadMixin, stock.SmolLM3ForSequenceClassification): ...
-class TaperedSmolLM3ForTokenClassification(TaperedHeadMixin, stock.SmolLM3ForTokenClassification): ...
-class TaperedSmolLM3ForQuestionAnswering(TaperedHeadMixin, stock.SmolLM3ForQuestionAnswering): ...
+
+class SmolLM3DecoderLayer(TaperedLayerMixin, stock.SmolLM3DecoderLayer):
+    pass
+
+
+class TaperedSmolLM3Model(TaperedModelMixin, stock.SmolLM3Model):
+    pass
+
+
+class TaperedSmolLM3ForCausalLM(TaperedCausalLMMixin, stock.SmolLM3ForCausalLM, GenerationMixin):
+    pass
+
+
+class TaperedSmolLM3ForSequenceClassification(TaperedHeadMixin, stock.SmolLM3ForSequenceClassification):
+    pass
+
+
+class TaperedSmolLM3ForTokenClassification(TaperedHeadMixin, stock.SmolLM3ForTokenClassification):
+    pass
+
+
+class TaperedSmolLM3ForQuestionAnswering(TaperedHeadMixin, stock.SmolLM3ForQuestionAnswering):
+    pass

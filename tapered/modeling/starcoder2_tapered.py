@@ -1,19 +1,33 @@
-"""Starcoder2 with a width for each layer, DWA and exits."""
+"""Starcoder2 with a shape for each layer, DWA and exits."""
 
 from transformers import GenerationMixin, Starcoder2Config
 from transformers.models.starcoder2 import modeling_starcoder2 as stock
 
-from .configuration_tapered import Family, TaperedConfigMixin
+from .configuration_tapered import TaperedConfigMixin
+from .family_tapered import Attention, Family, Mlp
 from .heads_tapered import TaperedCausalLMMixin, TaperedHeadMixin
 from .modeling_tapered import TaperedLayerMixin, TaperedModelMixin
 
 
-# fmt: off
 class TaperedStarcoder2Config(TaperedConfigMixin, Starcoder2Config):
-    family = Family("starcoder2", "Starcoder2")
+    family = Family("starcoder2", "Starcoder2", mlp=Mlp(("c_fc",), "c_proj"), attention=Attention())
 
-class Starcoder2DecoderLayer(TaperedLayerMixin, stock.Starcoder2DecoderLayer): ...
-class TaperedStarcoder2Model(TaperedModelMixin, stock.Starcoder2Model): ...
-class TaperedStarcoder2ForCausalLM(TaperedCausalLMMixin, stock.Starcoder2ForCausalLM, GenerationMixin): ...
-class TaperedStarcoder2ForSequenceClassification(TaperedHeadMixin, stock.Starcoder2ForSequenceClassification): ...
-class TaperedStarcoder2ForTokenClassification(TaperedHeadMixin, stock.Starcoder2ForTokenClassification): ...
+
+class Starcoder2DecoderLayer(TaperedLayerMixin, stock.Starcoder2DecoderLayer):
+    pass
+
+
+class TaperedStarcoder2Model(TaperedModelMixin, stock.Starcoder2Model):
+    pass
+
+
+class TaperedStarcoder2ForCausalLM(TaperedCausalLMMixin, stock.Starcoder2ForCausalLM, GenerationMixin):
+    pass
+
+
+class TaperedStarcoder2ForSequenceClassification(TaperedHeadMixin, stock.Starcoder2ForSequenceClassification):
+    pass
+
+
+class TaperedStarcoder2ForTokenClassification(TaperedHeadMixin, stock.Starcoder2ForTokenClassification):
+    pass

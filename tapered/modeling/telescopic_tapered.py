@@ -8,8 +8,12 @@ import torch
 
 def can_draw(sampler: str | list[int] | None, depth: int) -> bool:
     """Whether training with this sampler trains the exit at `depth`."""
-    least = 2 if sampler == "log_uniform" else 1  # ceil(L^u) is at least 2 for every u above 0
-    return depth in sampler if isinstance(sampler, list) else sampler is not None and depth >= least
+    if sampler is None:
+        return False
+    if isinstance(sampler, list):
+        return depth in sampler
+    shallowest = 2 if sampler == "log_uniform" else 1  # ceil(L^u) is at least 2 for every u above 0
+    return depth >= shallowest
 
 
 @torch.compiler.disable
@@ -17,8 +21,11 @@ def draw_depth(sampler: str | list[int], deepest: int) -> int:
     """From 1 to `deepest`, by torch's CPU generator, which Trainer seeds alike on every rank and restores."""
     fraction = 1 - torch.rand((), dtype=torch.float64, device="cpu").item()  # in (0, 1]
     if isinstance(sampler, list):
-        return min(sampler[math.ceil(fraction * len(sampler)) - 1], deepest)
-    return math.ceil(deepest**fraction if sampler == "log_uniform" else deepest * fraction)
+        index = math.ceil(fraction * len(sampler)) - 1
+        return min(sampler[index], deepest)
+    if sampler == "log_uniform":
+        return math.ceil(deepest**fraction)
+    return math.ceil(deepest * fraction)
 
 
 class LossWatch:
@@ -28,16 +35,23 @@ class LossWatch:
 
     @torch.compiler.disable
     def watch_loss(self, loss: torch.Tensor) -> None:
+        """Note it when a backward pass comes through `loss`."""
         if loss.requires_grad:
-            loss.register_hook(lambda _: setattr(self, "loss_was_used", True))
+            loss.register_hook(self._on_loss)
 
     @torch.compiler.disable
     def watch_state(self, last_hidden_state: torch.Tensor) -> None:
+        """Warn when a backward pass reaches this state, unless it came through the watched loss."""
         if last_hidden_state.requires_grad:
             last_hidden_state.register_hook(self._on_state)
 
-    def _on_state(self, _: torch.Tensor) -> None:
+    def _on_loss(self, gradient: torch.Tensor) -> None:
+        self.loss_was_used = True
+
+    def _on_state(self, gradient: torch.Tensor) -> None:
         if not self.loss_was_used:
-            cause = "depth_sampler is set, but the loss is computed elsewhere, so the telescopic term is dropped."
-            fix = "Train on the model's `loss`, add tapered.training.TelescopicTrainerMixin, or unset depth_sampler."
-            warnings.warn(f"{cause} {fix}", stacklevel=1)
+            warnings.warn(
+                "depth_sampler is set, but the loss is computed elsewhere, so the telescopic term is dropped. "
+                "Train on the model's `loss`, add tapered.training.TelescopicTrainerMixin, or unset depth_sampler.",
+                stacklevel=1,
+            )

@@ -9,16 +9,24 @@ from ..configuration.counting import empty_model
 
 def text_names(whole: PreTrainedModel, config: Config) -> dict[str, str]:
     """From the prefixes of the decoder's and the head's weights in `whole` to those in a model of the text alone."""
-    own = empty_model(config)
+    alone = empty_model(config)
     decoder = next(name for name, part in whole.named_modules() if isinstance(part, config.family.stock_model()))
-    heads = (next(name for name, part in m.named_modules() if part is m.get_output_embeddings()) for m in (whole, own))
-    return {f"{decoder}.": f"{own.base_model_prefix}.", f"{next(heads)}.": f"{next(heads)}."}
+    return {f"{decoder}.": f"{alone.base_model_prefix}.", f"{head_name(whole)}.": f"{head_name(alone)}."}
+
+
+def head_name(model: PreTrainedModel) -> str:
+    """The name of the module that makes the logits."""
+    return next(name for name, part in model.named_modules() if part is model.get_output_embeddings())
 
 
 def renamed(weights: dict[str, torch.Tensor], prefixes: dict[str, str]) -> dict[str, torch.Tensor]:
     """Only those that have one of the prefixes."""
-    pairs = ((name, old) for name in weights for old in prefixes if name.startswith(old))
-    return {prefixes[old] + name.removeprefix(old): weights[name] for name, old in pairs}
+    result = {}
+    for name, weight in weights.items():
+        for old, new in prefixes.items():
+            if name.startswith(old):
+                result[new + name.removeprefix(old)] = weight
+    return result
 
 
 def text_weights(whole: PreTrainedModel, config: Config) -> dict[str, torch.Tensor]:

@@ -6,9 +6,11 @@ import torch
 from transformers import PreTrainedModel
 
 from ..aliases import Config, Model
+from ..configuration.counting import empty_model
+from ..configuration.model_shape import ModelShape
 from ..errors import TaperedError
+from ..families.configs import is_multimodal, model_class
 from ..families.detecting.multimodal import head_class, with_text
-from ..families.lookup import is_multimodal, model_class
 from ..progress import quiet
 from .multimodal import text_weights, whole_weights
 
@@ -23,6 +25,25 @@ def rebuild(model: PreTrainedModel, config: Config, changed: dict[str, torch.Ten
     return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model)
 
 
+def reshaped(model: Model, shape: ModelShape, changed: dict[str, torch.Tensor] | None = None) -> Model:
+    """A model of `shape`, which is in terms of `model`, without the layers and blocks that it lacks.
+
+    Blocks that change in size must have their new weights, in `model` or in `changed`, which goes by `model`'s names.
+    """
+    config = shape.config(model.config)
+    prefix = f"{model.base_model_prefix}.{config.family.layers}."
+    available = model.state_dict() | (changed or {})
+    weights = {}
+    for name in empty_model(config).state_dict():
+        old_name = name
+        if name.startswith(prefix):
+            index, _, rest = name.removeprefix(prefix).partition(".")
+            old_name = f"{prefix}{shape.sources[int(index)]}.{rest}"
+        if old_name in available:  # a block that the model lacks starts afresh
+            weights[name] = available[old_name]
+    return load_weights(model_class(config.family, "ForCausalLM"), config, weights, like=model)
+
+
 def within(whole: PreTrainedModel, text: Model) -> PreTrainedModel:
     """The multimodal model `whole` with `text` as its decoder, sharing the storage of both."""
     config = with_text(whole.config, text.config)
@@ -31,8 +52,9 @@ def within(whole: PreTrainedModel, text: Model) -> PreTrainedModel:
 
 def unscaled_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """The true values of the weights that a stock RWKV has divided in place."""
-    if not getattr(model.base_model, "layers_are_rescaled", False) or (every := model.config.rescale_every) <= 0:
+    if not getattr(model.base_model, "layers_are_rescaled", False) or model.config.rescale_every <= 0:
         return {}
+    every = model.config.rescale_every
     return {
         f"rwkv.blocks.{index}.{name}": block.get_parameter(name).detach() * 2 ** (index // every)
         for index, block in enumerate(model.rwkv.blocks)

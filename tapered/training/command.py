@@ -58,7 +58,8 @@ def train(
     inputs = [source.files.folder, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
     folder = RunFolder(out, inputs, resume, overwrite)
     arguments = training_arguments(folder.path, settings.device, settings.dtype, trainer_options)
-    check_needs(arguments, sketch := empty_model(config), settings.eval_data is not None)
+    sketch = empty_model(config)
+    check_needs(arguments, sketch, settings.eval_data is not None)
     if settings.lora:
         require("peft", extra="lora")
     if arguments.world_size == 1:
@@ -66,14 +67,17 @@ def train(
         needed = (4 if settings.lora else 16) * count_parameters(sketch)
         require_memory("Training", needed, arguments.device, "Use --lora, a smaller model or several devices.")
 
-    with folder.staged() if arguments.should_save else contextlib.nullcontext() as result:
+    step = Step.of("train", source.files, options | {"trust_remote_code": trust_remote_code or None}, command)
+    if settings.from_scratch:
+        step.source.pop("is_on_hub")  # it gave a shape, and is no base model
+    staging = folder.staged(step.job(data, settings.eval_data)) if arguments.should_save else contextlib.nullcontext()
+    with staging as result:
+        if result is not None:
+            source.scratch = result.parent
         writer = _writer(source, data, settings, out)
         if settings.from_scratch:
             adopt_special_tokens(config, writer.tokenizer)
         writer.prepare(config)
-        step = Step.of("train", source.files, options | {"trust_remote_code": trust_remote_code or None}, command)
-        if settings.from_scratch:
-            step.source.pop("is_on_hub")  # it gave a shape, and is no base model
         run = Run(source, config, settings, arguments, folder, writer, step, data)
         run.train()
         return None if result is None else run.write(Path(result))
@@ -83,7 +87,9 @@ def _writer(source: Source, data: DataLike, settings: Options, out: Name) -> Wri
     if not settings.from_scratch:
         return Writer(source, source.tokenizer, source.files, out)
     if settings.tokenizer is not None:
-        return Writer(None, load_tokenizer(files := Repository(settings.tokenizer)), files, out)
-    if (tokenizer := source.find_tokenizer()) is not None:
+        files = Repository(settings.tokenizer)
+        return Writer(None, load_tokenizer(files), files, out)
+    tokenizer = source.find_tokenizer()
+    if tokenizer is not None:
         return Writer(None, tokenizer, source.files, out)
     return Writer(None, train_tokenizer(data, source.config.vocab_size), None, out)

@@ -1,6 +1,7 @@
 """The options of a training run that are ours and not Trainer's."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..configuration.tapering import shaped
 from ..data import DataLike
 from ..errors import TaperedError
 
-_WIDTH_OPTIONS = {field.name for field in dataclasses.fields(Shape)} - {"schedule", "dwa", "depth_sampler"}
+_WIDTH_OPTIONS = {field.name for field in dataclasses.fields(Shape)} - {"schedule", "kv_heads", "dwa", "depth_sampler"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Options(Shape):
         tokenizer: From scratch, a tokenizer's Hub name or folder. The default is the model's, or else a new one.
         lora: Train LoRA adapters of rank `lora_rank`, and DWA.
         answers_only: Keep rows apart, and score only their completions or assistant turns, with the end token.
+        template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         seq_len: The tokens in a window, or the most in a row.
         eval_data: Text to score at the end, and whenever Trainer's `eval_strategy` says.
         dtype: Of the arithmetic. The weights at work are float32, and are saved in the source's dtype.
@@ -33,6 +35,7 @@ class Options(Shape):
     lora: bool = False
     lora_rank: int = 16
     answers_only: bool = False
+    template_options: Mapping[str, Any] | None = None
     seq_len: int | None = None
     eval_data: DataLike | None = None
     device: str | None = None
@@ -47,16 +50,24 @@ class Options(Shape):
         options = cls(**chosen)
         if "lora_rank" in given and not options.lora:
             raise TaperedError("--lora-rank describes --lora. Give both, or neither.")
-        rate = 1e-3 if options.from_scratch else 5e-4 if options.lora else 1e-4
-        return options, {"learning_rate": rate} | {name: value for name, value in given.items() if name not in ours}
+        for_trainer = {name: value for name, value in given.items() if name not in ours}
+        return options, {"learning_rate": options.default_learning_rate} | for_trainer
+
+    @property
+    def default_learning_rate(self) -> float:
+        if self.from_scratch:
+            return 1e-3
+        return 5e-4 if self.lora else 1e-4
 
     def target(self, config: Config) -> Config:
         """The config of the model to train."""
         schedule = self.schedule or (Shape.schedule if self.changes(*_WIDTH_OPTIONS) else "keep")
         if self.from_scratch and self.lora:
             raise TaperedError("LoRA adapts trained weights, and --from-scratch has none. Give one of the two.")
-        if (schedule != "keep" or self.changes(*_WIDTH_OPTIONS)) and not self.from_scratch:
-            raise TaperedError("Fine-tuning keeps the widths. Run `tapered convert` first, or pass --from-scratch.")
+        if (schedule != "keep" or self.changes("kv_heads", *_WIDTH_OPTIONS)) and not self.from_scratch:
+            raise TaperedError(
+                "Fine-tuning keeps the widths and heads. Run `tapered convert` first, or pass --from-scratch."
+            )
         if self.tokenizer is not None and not self.from_scratch:
             raise TaperedError("A trained model needs its own tokenizer. Drop --tokenizer, or pass --from-scratch.")
         target = shaped(config, dataclasses.replace(self, schedule=schedule))

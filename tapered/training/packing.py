@@ -12,13 +12,19 @@ class PackedWindows(torch.utils.data.Dataset):
     """Windows with no padding. Documents follow each other, with an end-of-sequence token between them."""
 
     def __init__(self, tokens: Tokens, starts: np.ndarray, length: int) -> None:
-        self.tokens, self.starts, self.length = tokens, starts, length
+        self.tokens = tokens
+        self.starts = starts
+        self.length = length
 
     @classmethod
     def of(cls, tokens: Tokens, length: int) -> "PackedWindows":
         """All of the text, less a remainder shorter than one window."""
         length = min(length, len(tokens))
         return cls(tokens, tokens.spread(None, length), length)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.full(len(self), self.length)
 
     @property
     def token_count(self) -> int:

@@ -36,5 +36,7 @@ class TrainingReport:
         return "\n".join(lines)
 
     def __str__(self) -> str:
-        advice = ["No held-out text was scored. Compare before and after with `tapered eval`."]
-        return "\n".join([self.table(), f"Time:          {self.seconds:.0f} s", *advice * (self.eval_loss is None)])
+        lines = [self.table(), f"Time:          {self.seconds:.0f} s"]
+        if self.eval_loss is None:
+            lines.append("No held-out text was scored. Compare before and after with `tapered eval`.")
+        return "\n".join(lines)

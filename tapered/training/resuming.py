@@ -9,15 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..aliases import Name
 from ..checkpoint.output import JOB, KEEP, check_output, remove, staged, work_folder
 from ..checkpoint.repository import read_json
 from ..errors import TaperedError
-
-# On several CPU processes, transformers 5.17 loads the optimiser to "cpu:0", a name that torch.load does not know.
-torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
 def last_whole_checkpoint(folder: Path) -> Path | None:
@@ -40,17 +35,27 @@ class RunFolder:
             raise TaperedError(
                 f"The output {out} already holds a run. Pass --resume or --overwrite, or choose another."
             )
-        self.path, self._may_replace = check_output(out, inputs, overwrite or is_run), overwrite or is_run
-        self.staging, self._job_file, self._resume = work_folder(self.path), self.path / JOB, resume
+        self._may_replace = overwrite or is_run
+        self._resume = resume
+        self.path = check_output(out, inputs, self._may_replace)
+        self.staging = work_folder(self.path)
+        self._job_file = self.path / JOB
         self.trained = self.staging / KEEP / "trained"  # the weights after the last step, until the result is in place
         self.checkpoint = last_whole_checkpoint(self.path) if resume and is_run else None
         self._earlier = read_json(self._job_file) if is_run and resume else None
         self.is_trained = self._earlier is not None and self.trained.exists()
 
+    @property
+    def earlier_date(self) -> str | None:
+        """The day on which a resumed run began. A chat template may print it, and the rows must stay the same."""
+        return None if self._earlier is None else self._earlier.get("date")
+
     def check_same_job(self, job: dict[str, Any]) -> list[str]:
         """Refuses a job that the checkpoint does not belong to. Returns what else has changed, having said so."""
-        job, earlier = json.loads(json.dumps(job)), self._earlier or {}
-        if changed := [name for name in job if name != "options" and earlier.get(name, job[name]) != job[name]]:
+        job = json.loads(json.dumps(job))
+        earlier = self._earlier or {}
+        changed = [name for name in job if name != "options" and earlier.get(name, job[name]) != job[name]]
+        if changed:
             raise TaperedError(
                 f"The run in {self.path} differs in its {' and '.join(changed)}. "
                 "Resume with the same command, or start again with --overwrite."
@@ -89,9 +94,9 @@ class RunFolder:
                 remove(folder)
 
     @contextlib.contextmanager
-    def staged(self) -> Iterator[Path]:
+    def staged(self, job: dict[str, Any]) -> Iterator[Path]:
         """The usual output, in a folder that Trainer's checkpoints fill meanwhile."""
-        with staged(self.path, True, self._resume) as result:
+        with staged(self.path, True, self._resume, job) as result:
             if not self._may_replace:  # a second look, now that no other run can begin
                 check_output(self.path, [], overwrite=False)
             yield result

@@ -30,13 +30,14 @@ from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..data import DataLike, Examples, read_task_rows, tokenize, window_length
 from ..data.examples import IGNORED, pad
+from ..data.template_options import today, with_job_date, with_options
 from ..errors import TaperedError
 from ..inference.losses import score_labels
 from ..inference.streaming import streamed
 from ..progress import progress
 from ..surgery.rebuilding import load_weights, rebuild, unshare_weights
 from .lens import describe_stale, drop_stale, stale_exits
-from .lora import add_adapters, merge_adapters
+from .lora import add_adapters, merge_adapters, untrained_tokens
 from .options import Options
 from .packing import PackedWindows
 from .report import TrainingReport
@@ -70,19 +71,24 @@ class Run(TrainerCallback):
         step: Step,
         data: DataLike,
     ) -> None:
-        self.source, self.config, self.settings, self.arguments = source, config, settings, arguments
-        self.folder, self.writer, self.step = folder, writer, step
-        self.kept_checkpoints, arguments.save_total_limit = arguments.save_total_limit, None
+        self.source = source
+        self.config = config
+        self.settings = settings
+        self.arguments = arguments
+        self.folder = folder
+        self.writer = writer
+        self.step = step
+        self.kept_checkpoints = arguments.save_total_limit
+        arguments.save_total_limit = None  # `on_save` removes the older ones
+
+        self.date = folder.earlier_date or today()
+        self.tokenizer = with_job_date(with_options(writer.tokenizer, settings.template_options), self.date)
         self.rows = self._read("data", data)
-        self.held_out = None if settings.eval_data is None else self._read("eval_data", settings.eval_data)
-        if self.held_out is not None and self.held_out.fingerprint() == self.rows.fingerprint():
-            raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
-        keys = [
-            rows.prompt_keys() for rows in (self.held_out, self.rows) if self.held_out and isinstance(rows, Examples)
-        ]
-        if keys and (seen := np.isin(keys[0], keys[1]).sum()):
-            step.notes.append(f"{seen:,} of the {len(keys[0]):,} held-out prompts are in the training rows too.")
-            warnings.warn(step.notes[-1], stacklevel=1)
+        self.held_out = None
+        if settings.eval_data is not None:
+            self.held_out = self._read("eval_data", settings.eval_data)
+            self._check_held_out(self.held_out)
+
         self.stale_exits = stale_exits(config)
         if self.stale_exits and not settings.from_scratch:
             step.notes.append(describe_stale(config, self.stale_exits))
@@ -91,21 +97,42 @@ class Run(TrainerCallback):
         config.exit_lens &= len(self.stale_exits) < config.num_hidden_layers - 1
 
     def _read(self, role: str, data: DataLike) -> Rows:
-        tokenizer, config, seq_len = self.writer.tokenizer, self.config, self.settings.seq_len
+        rows: Rows
         if self.settings.answers_only:
-            self.step.add_data(role, data, (rows := read_task_rows(data, tokenizer, config, seq_len)).reading)
-            return rows
-        length, tokens = window_length(seq_len, config), tokenize(data, tokenizer, config.vocab_size)
-        self.step.add_data(role, data, tokens.reading)
-        return PackedWindows.of(tokens, length)
+            rows = read_task_rows(data, self.tokenizer, self.config, self.settings.seq_len)
+            reading = rows.reading
+        else:
+            length = window_length(self.settings.seq_len, self.config)
+            tokens = tokenize(data, self.tokenizer, self.config.vocab_size)
+            rows = PackedWindows.of(tokens, length)
+            reading = tokens.reading
+        self.step.add_data(role, data, reading)
+        if role == "data":  # its rows may have settled an option of the template, which then holds for the whole run
+            self.tokenizer = with_options(self.tokenizer, None if reading is None else reading.template_options)
+            self.writer.adopt(reading, self.settings.template_options)
+        return rows
+
+    def _check_held_out(self, held_out: Rows) -> None:
+        if held_out.fingerprint() == self.rows.fingerprint():
+            raise TaperedError("The evaluation text is the training text. Give --eval-data that is held out.")
+        if isinstance(held_out, Examples) and isinstance(self.rows, Examples):
+            seen = np.isin(held_out.prompt_keys(), self.rows.prompt_keys()).sum()
+            if seen:
+                self.step.notes.append(
+                    f"{seen:,} of the {len(held_out):,} held-out prompts are in the training rows too."
+                )
+                warnings.warn(self.step.notes[-1], stacklevel=1)
 
     def train(self) -> None:
         """Leaves the weights and the report in the folder's `trained`, where they outlive a failure to write."""
         arguments, folder = self.arguments, self.folder
         set_seed(arguments.seed)
-        job = self._describe_job(model := self._starting_model())
+        model = self._starting_model()
+        job = self._describe_job(model)
         self.step.notes += folder.check_same_job(job)
-        model = add_adapters(model, self.settings.lora_rank) if self.settings.lora else model
+        if self.settings.lora:
+            used = self.rows.pairs[:, 0] if isinstance(self.rows, Examples) else self.rows.tokens.ids
+            model = add_adapters(model, self.settings.lora_rank, untrained_tokens(model, self.tokenizer, used))
         arguments.distributed_state.wait_for_everyone()  # every process has checked the folder before one writes to it
         if arguments.should_save:
             folder.begin(job)
@@ -116,7 +143,8 @@ class Run(TrainerCallback):
         metrics = trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint)).metrics
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
             raise TaperedError("Training diverged: the weights are not finite. Lower the learning rate.")
-        trainer.save_whole(saving := folder.staging / "saving")
+        saving = folder.staging / "saving"
+        trainer.save_whole(saving)
         if arguments.should_save:
             (saving / _REPORT).write_text(json.dumps(asdict(self._report(trainer.state, metrics))))
             remove(folder.trained)
@@ -135,7 +163,7 @@ class Run(TrainerCallback):
         """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
         config, settings, arguments = model.config, self.settings, self.arguments
         # Under FSDP, transformers may load the weights in the first process only.
-        source = {"source": settings.from_scratch or fingerprint(model)} if arguments.process_index == 0 else {}
+        source = {"source model": settings.from_scratch or fingerprint(model)} if arguments.process_index == 0 else {}
         return source | {
             "optimiser": [
                 arguments.optim,
@@ -146,7 +174,9 @@ class Run(TrainerCallback):
             "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
             "size": [model.num_parameters(), config.exit_depth],
             "LoRA setting": settings.lora and settings.lora_rank,
+            "heads": config.kv_heads_per_layer,
             "data": self.rows.fingerprint(),
+            "date": self.date,
             "batch": [getattr(self.rows, "length", None), self._rows_per_step()],
             "seed": [arguments.seed, arguments.data_seed],
             "options": {

@@ -14,7 +14,8 @@ from ..aliases import Model, Tokenizer
 from ..checkpoint.loading import quiet
 from ..checkpoint.saving import any_generation_config
 from ..data.examples import Examples, SimilarLengths
-from ..modeling.configuration_tapered import Stock
+from ..global_effects import loading_to_numbered_cpu
+from ..modeling.family_tapered import Stock
 from ..modeling.telescopic_tapered import draw_depth
 
 
@@ -26,7 +27,8 @@ class _LogsBothTerms(Stock):
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         earlier = getattr(self.model, "loss_terms", None)  # which a step with a plain loss leaves in place
         loss = super().training_step(*args, **kwargs)
-        if (terms := getattr(self.model, "loss_terms", None)) and terms is not earlier:
+        terms = getattr(self.model, "loss_terms", None)
+        if terms and terms is not earlier:
             # As shares of the step's loss, which Trainer has scaled for accumulation and for several processes.
             both = torch.stack(terms[:2]).float().to(loss.device)
             parts = (loss * both / both.sum()).nan_to_num(0, 0, 0)
@@ -55,6 +57,10 @@ class TaperedTrainer(_LogsBothTerms, Trainer):
     def log(self, *args: Any, **kwargs: Any) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             super().log(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with loading_to_numbered_cpu():
+            super()._load_optimizer_and_scheduler(*args, **kwargs)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         writes_settings = isinstance(self.model, PreTrainedModel) and self.model.can_generate()

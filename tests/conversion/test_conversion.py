@@ -6,14 +6,14 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import ModelCard
-from tapered.conversion.cutting.neurons import Neurons
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tapered
 from tapered.conversion.cutting import surgeon
-from tapered.conversion.healing import distilling as healing
-from tapered.conversion.sizing.measuring import allocate
+from tapered.conversion.healing import training as healing
+from tapered.conversion.sizing.choosing import allocate
+from tapered.surgery.neurons import Neurons
 
 SMALL = {"samples": 16, "seq_len": 32, "dtype": "float32"}
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")
@@ -221,7 +221,7 @@ def test_healing_helps_and_trains_dwa(source, text_file):
 
 
 def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch):
-    monkeypatch.setattr(healing, "_RELATIVE_RATE", 30)
+    monkeypatch.setattr(healing, "_typical_weight", lambda model: 200.0)
     healed, plain = (tapered.convert(source, data=text_file, heal_tokens=n, **SMALL) for n in (3000, 0))
     assert "discarded" in str(healed.conversion_report)
     assert_close(healed.state_dict(), plain.state_dict(), atol=0, rtol=0)
@@ -230,7 +230,7 @@ def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch):
 def test_interrupted_healing_resumes_to_the_same_weights(source, text_file, tmp_path, monkeypatch):
     options = ["--data", text_file, "--widths", "1,1,1,1,1,1", "--seq-len", 32, "--heal-tokens", 10240]
     commands.succeed("convert", source, tmp_path / "whole", *options)
-    steps, real_step = [], healing.TaperedTrainer.training_step
+    steps, real_step = [], healing.HealingTrainer.training_step
 
     def step(*args, **kwargs):
         steps.append(None)
@@ -238,7 +238,7 @@ def test_interrupted_healing_resumes_to_the_same_weights(source, text_file, tmp_
             raise KeyboardInterrupt
         return real_step(*args, **kwargs)
 
-    monkeypatch.setattr(healing.TaperedTrainer, "training_step", step)
+    monkeypatch.setattr(healing.HealingTrainer, "training_step", step)
     assert commands.attempt("convert", source, tmp_path / "broken", *options).status == 130
     assert not (tmp_path / "broken").exists()
     unbroken_steps = json.loads(next(tmp_path.rglob("trainer_state.json")).read_text())["max_steps"]

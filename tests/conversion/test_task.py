@@ -1,5 +1,6 @@
 """Shrinking for one task."""
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -11,12 +12,14 @@ import tiny
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM
 
 import tapered
-from tapered.conversion.healing import gradual, matching
+from tapered.conversion.corpora.task import Task
+from tapered.conversion.healing import steps
+from tapered.conversion.healing.learning import HealingTrainer
+from tapered.conversion.loop import Loop
 from tapered.conversion.options import Options
-from tapered.conversion.task import Task
 from tapered.data import read_task_rows
 from tapered.data.examples import pad
 from tapered.devices import Compute
@@ -63,45 +66,42 @@ def test_the_cut_beats_dropping_the_least_active_neurons(tuned, rows_file):
     assert report.losses["converted"] < 0.8 * model(**pad([task.held_out[i] for i in range(len(task.held_out))])).loss
 
 
+def divergence(model, source, rows):
+    """The mean KL of a model's predictions from the source's, over the rows' answers."""
+    batch = rows.batch(range(len(rows)))
+    ours, theirs = (m(batch["input_ids"][:, :-1]).logits[batch["labels"][:, 1:] >= 0] for m in (model, source))
+    return torch.nn.functional.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="batchmean").item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*sorted(tiny.FAMILIES), "falcon", "phi"])
 def test_every_family_shrinks_in_steps(family):
-    model, data = tiny.stock_model(family), tapered.Data([tiny.requests(16)])
-    before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    size = 0.92 if family in ("jamba", "rwkv", "qwen3_5_text") else 0.55
-    options = {"size": size, "multiple_of": 16, "data": data, "answers_only": True, "heal_tokens": 200}
+    settings = {"ffn_hidden_size": 64, "num_key_value_heads": None} if family == "falcon" else {}
+    model, data = tiny.stock_model(family, **settings), tapered.Data([tiny.requests(16)])
+    before = copy.deepcopy(model.state_dict())
+    size = 0.92 if family in ("jamba", "rwkv", "qwen3_5_text") else 0.75
+    options = {"size": size, "multiple_of": 8, "data": data, "answers_only": True, "heal_tokens": 200}
     result = tapered.convert(model, tokenizer=tiny.tokenizer(), dwa="2x2", **options)
-    assert result.num_parameters() <= size * model.num_parameters()
-    assert result.conversion_report.losses["healed"] < result.conversion_report.losses["source"] + 0.5
-    assert result.base_model.dwa.offsets.any()
+    assert result.num_parameters() <= size * model.num_parameters() and result.base_model.dwa.offsets.any()
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
-
-def test_the_loss_is_the_formula_written_out_for_each_row(tmp_path):
-    teacher, student = tiny.tapered_model(depth_sampler=None), tiny.tapered_model(depth_sampler=None)
-    rows = read_task_rows(tapered.Data([tiny.requests(5)]), tiny.tokenizer(), teacher.config, None)
-    nats, answers, errors = 0, 0, []
-    for row in (rows[index] for index in range(5)):
-        ours, theirs = (
-            m(row["input_ids"][None], labels=row["labels"][None], output_hidden_states=True) for m in (student, teacher)
-        )
-        nats, answers = nats + ours.loss * (row["labels"] >= 0).sum(), answers + (row["labels"] >= 0).sum()
-        ours, theirs = (torch.cat(out.hidden_states[1:])[:, :-1] for out in (ours, theirs))
-        errors.append(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).square().flatten())
-    trainer = matching.MatchingTrainer(student, TrainingArguments(str(tmp_path), use_cpu=True))
-    trainer.teacher, trainer.layers = matching.Teacher(teacher, rows_repeat=True), range(6)
-    expected = nats / answers + matching.STATE_WEIGHT * torch.cat(errors).mean()
-    for order in ([0, 1, 2, 3, 4], [4, 2, 0, 1, 3]):  # the second time from the teacher's memory
-        assert_close(trainer.compute_loss(student, rows.batch(order)), expected, atol=0, rtol=1e-3)
+    # It must be far nearer to the source than the source is with its MLPs silenced.
+    silenced, spec = copy.deepcopy(model), result.config.family
+    for layer in getattr(silenced.base_model, spec.layers):
+        layer.get_submodule(f"{spec.mlp.name}.{spec.mlp.output}").weight.data.zero_()
+    rows = read_task_rows(data, tiny.tokenizer(), result.config, None)
+    assert divergence(result, model, rows) < 0.7 * divergence(silenced, model, rows)
 
 
 def test_long_rows_are_taken_in_several_passes(tuned, rows_file, monkeypatch):
-    passes, real_loss = [], matching.MatchingTrainer.compute_loss
+    passes, real_loss = [], HealingTrainer.compute_loss
 
     def loss(self, model, inputs, **kwargs):
         passes.append(inputs["input_ids"].numel())
         return real_loss(self, model, inputs, **kwargs)
 
-    monkeypatch.setattr(matching.MatchingTrainer, "compute_loss", loss)
-    monkeypatch.setattr(gradual, "_PASS_TOKENS", 200)
+    monkeypatch.setattr(HealingTrainer, "compute_loss", loss)
+    monkeypatch.setattr(steps, "_PASS_TOKENS", 200)
     tapered.convert(tuned, size=0.9, data=rows_file, answers_only=True, heal_tokens=1000, samples=32)
     assert max(passes) < 220 and sum(passes) >= 1000
 
@@ -140,14 +140,12 @@ def test_a_kill_at_any_step_resumes_to_the_same_weights(tuned, rows_file, tmp_pa
 
         return call
 
-    monkeypatch.setattr(gradual, "cut", interruptible(gradual.cut))
-    monkeypatch.setattr(
-        matching.MatchingTrainer, "training_step", interruptible(matching.MatchingTrainer.training_step)
-    )
+    monkeypatch.setattr(Loop, "_cut", interruptible(Loop._cut))
+    monkeypatch.setattr(HealingTrainer, "training_step", interruptible(HealingTrainer.training_step))
     statuses = [
         commands.attempt("convert", tuned, tmp_path / "out", "--data", rows_file, *SHORT).status for _ in range(6)
     ]
-    assert statuses == [130] * 5 + [0] and {events[index] for index in kills} == {"cut", "training_step"}
+    assert statuses == [130] * 5 + [0] and {events[index] for index in kills} == {"_cut", "training_step"}
     assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 

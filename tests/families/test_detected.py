@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 import tapered
 from tapered.conversion.head import Head
 from tapered.devices import Compute
-from tapered.families.detecting import decoders, writing
-from tapered.families.lookup import DETECTED
+from tapered.families import building
+from tapered.families.detecting import decoders
+from tapered.families.registration import DETECTED
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")
 FEW = ["--samples", 8, "--seq-len", 32]
@@ -75,15 +76,16 @@ def test_fitting_sees_the_heads_bias():
     ("wrong", "claim"),
     [
         (("logits * config.logit_scale", "logits"), "exit_logits agrees"),
-        (("TaperedLayerMixin, stock", "stock"), "DWA matches its formula"),
-        (("'gate_proj', 'up_proj', ", "'up_proj', "), "widening is lossless"),
+        (("(TaperedLayerMixin, ", "("), "DWA matches its formula"),
+        (("'gate_proj', 'up_proj'", "'up_proj',"), "widening is lossless"),
     ],
 )
 def test_a_wrong_guess_is_refused_by_the_check_that_it_fails(monkeypatch, wrong, claim):
     monkeypatch.delitem(DETECTED, "cohere2", raising=False)
     monkeypatch.delitem(sys.modules, "tapered.modeling.cohere2_tapered", raising=False)
     monkeypatch.setattr(decoders, "_passed", set())
-    monkeypatch.setattr(decoders, "imported", lambda name, source: writing.imported("wrong", source.replace(*wrong)))
+    source_of = building.family_source
+    monkeypatch.setattr(building, "family_source", lambda *parts: source_of(*parts).replace(*wrong))
     with pytest.raises(tapered.TaperedError, match=claim):
         tapered.taper(tiny.stock_config("cohere2"))
 

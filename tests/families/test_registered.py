@@ -15,8 +15,8 @@ from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, Traine
 from zoo import gated, plain
 
 import tapered
-from tapered.families.lookup import DETECTED
 from tapered.families.registered import registering
+from tapered.families.registration import DETECTED
 from tapered.inference.streaming import streamed
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")

@@ -20,10 +20,11 @@ def match_predictions(
 
     The stream ends past the layer, on its untuned output.
     """
-    spec, compute = config.family.mlp, stream.compute
+    spec = config.family.mlp
+    compute = stream.compute
     neurons = Neurons(layer, spec)
     output_norm = nn.Identity() if spec.output_norm is None else getattr(layer, spec.output_norm)
-    gain = getattr(config, "residual_multiplier", 1.0) * stream.own_weight()
+    gain = getattr(config, "residual_multiplier", 1.0) * stream.direct_weight()
 
     def update(inputs: torch.Tensor) -> torch.Tensor:
         with compute.autocast():
@@ -35,7 +36,7 @@ def match_predictions(
         stream.advance(layer)
     rest = torch.cat([state - update(x).cpu() for state, x in zip(stream.states, seen, strict=True)]).flatten(0, 1)
     inputs = torch.cat(seen).flatten(0, 1)
-    del seen[:]
+    seen.clear()
 
     def normed(rows: torch.Tensor | slice) -> torch.Tensor:
         return final_norm(rest[rows].to(compute.device) + update(inputs[rows]))

@@ -8,7 +8,11 @@ import torch
 from torch import nn
 
 from ...devices import Compute
-from ...surgery.neurons import Experts, Mlp, Neurons, has_experts, neurons_of
+from ...modeling.family_tapered import Mlp
+from ...surgery.blocks import mlp_block
+from ...surgery.experts import Experts
+from ...surgery.neurons import Neurons
+from ...surgery.units import Block
 from ..head import Head, matrix_power, norm_gain
 from ..streaming import LayerStream
 from ..tuning import token_batches, tune
@@ -40,8 +44,10 @@ class Observation:
 
 def observe(stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tensor) -> Observation:
     """Run the stream's next layer, and gather its MLP's statistics."""
-    neurons, compute = Neurons(layer, spec), stream.compute
-    columns, tokens = neurons.outgoing().shape[1], sum(state.shape[:2].numel() for state in stream.states)
+    neurons = Neurons(layer, spec)
+    compute = stream.compute
+    columns = neurons.outgoing().shape[1]
+    tokens = sum(state.shape[:2].numel() for state in stream.states)
     seen = Observation(
         torch.empty(tokens, len(metric), dtype=compute.dtype),
         torch.empty(tokens, 1),
@@ -60,34 +66,40 @@ def observe(stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tens
             active = nn.functional.pad(given[neurons.output], (0, columns - neurons.width), value=1.0)
             active = (active * weights).to(compute.dtype)
             seen.gram += active.T @ active
-            rows = slice(start, start := start + len(weights))
-            seen.inputs[rows], seen.weights[rows] = given[neurons.mlp], weights
+            rows = slice(start, start + len(weights))
+            seen.inputs[rows] = given[neurons.mlp]
+            seen.weights[rows] = weights
+            start = rows.stop
     return seen
 
 
-def observed_parts(
-    stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tensor
-) -> Iterator[tuple[Neurons, Observation]]:
-    """The next layer's MLP, or each of its routed experts, with what it saw. Read it to the end, as `neurons_of`."""
-    if not has_experts(layer, spec):
-        yield Neurons(layer, spec), observe(stream, layer, spec, metric)
+def observe_parts(stream: LayerStream, block: Block[Neurons], metric: torch.Tensor) -> Iterator[Observation]:
+    """What each part of the next layer's MLP saw. They come one at a time, as a mixture may have hundreds."""
+    layer = block.layer
+    spec = block.spec
+    assert isinstance(spec, Mlp)
+    if not isinstance(block, Experts):
+        yield observe(stream, layer, spec, metric)
         return
-    compute, given = stream.compute, list[list[torch.Tensor]]()
-    with Experts(layer, spec).stacked.register_forward_pre_hook(lambda _, args: given.append([x.cpu() for x in args])):
-        sizes = torch.cat([_token_weights(stream.call(layer, state)).cpu() for state in stream.states])
-    inputs, chosen, gates = map(torch.cat, zip(*given, strict=True))
-    given.clear()
-    for index, neurons in enumerate(neurons_of(layer, spec)):
-        rows, weights = expert_tokens(chosen, gates, index, neurons.width)
+
+    calls: list[list[torch.Tensor]] = []
+    with block.stacked.register_forward_pre_hook(lambda _, args: calls.append([given.cpu() for given in args])):
+        token_weights = torch.cat([_token_weights(stream.call(layer, state)).cpu() for state in stream.states])
+    inputs, chosen, gates = (torch.cat(pieces) for pieces in zip(*calls, strict=True))
+    calls.clear()
+
+    device = stream.compute.device
+    for index, expert in enumerate(block.parts):
+        rows, gate_weights = expert_tokens(chosen, gates, index, expert.width)
         order = torch.randperm(len(rows))  # tuning holds the last ones back
-        seen, weights = inputs[rows[order]].float(), (weights * sizes[rows])[order]
-        active = neurons.mlp.activations(seen.to(compute.device)) * weights.to(compute.device)
-        yield neurons, Observation(seen, weights, active.T @ active, _output_metric(layer, spec, metric))
+        routed = inputs[rows[order]].float()
+        weights = (gate_weights * token_weights[rows])[order]
+        active = expert.mlp.activations(routed.to(device)) * weights.to(device)
+        yield Observation(routed, weights, active.T @ active, _output_metric(layer, spec, metric))
 
 
 def _token_weights(output: torch.Tensor) -> torch.Tensor:
-    """Norms make an error count relative to the state's size. This also keeps the few tokens with enormous
-    activations from ruling the fit."""
+    """An error counts relative to the state's size, as norms make it. So no enormous activation rules the fit."""
     return 1 / output.flatten(0, 1).norm(dim=-1, keepdim=True).clamp(min=1e-6)
 
 
@@ -102,19 +114,22 @@ def rank(neurons: Neurons, seen: Observation, count: int) -> tuple[torch.Tensor,
 
 
 def remove(neurons: Neurons, seen: Observation, gone: torch.Tensor) -> None:
-    kept, outgoing = surgeon.refit(seen.gram, neurons.outgoing(), gone)
-    neurons.keep(kept[kept < neurons.width], outgoing)
+    """Remove these neurons, and refit the others."""
+    surgeon.remove_units(neurons, seen.gram, gone)
 
 
 def shrink(stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tensor, width: int) -> None:
     """Cut the stream's next layer to `width` neurons, in place."""
-    for neurons, seen in observed_parts(stream, layer, spec, metric):
+    block = mlp_block(layer, spec)
+    for neurons, seen in zip(block.parts, observe_parts(stream, block, metric), strict=True):
         _shrink_part(neurons, seen, width, stream.compute)
+    block.write_back()
 
 
 def _shrink_part(neurons: Neurons, seen: Observation, width: int, compute: Compute) -> None:
     original = copy.deepcopy(neurons.mlp)
-    remove(neurons, seen, rank(neurons, seen, neurons.width - width)[0])
+    gone, _ = rank(neurons, seen, neurons.width - width)
+    remove(neurons, seen, gone)
     del seen.gram
     if neurons.spec.reads_neighbours:  # tuning takes tokens out of their order
         return
@@ -130,5 +145,9 @@ def _shrink_part(neurons: Neurons, seen: Observation, width: int, compute: Compu
 
 
 def relative_rates(neurons: Neurons) -> dict[nn.Parameter, float]:
-    projections = (*neurons.inputs, neurons.output)
-    return {p: _RELATIVE_RATE * p.square().mean().sqrt().item() for module in projections for p in module.parameters()}
+    """A learning rate for each of the MLP's weights, in proportion to its typical size."""
+    rates = {}
+    for projection in (*neurons.inputs, neurons.output):
+        for parameter in projection.parameters():
+            rates[parameter] = _RELATIVE_RATE * parameter.square().mean().sqrt().item()
+    return rates

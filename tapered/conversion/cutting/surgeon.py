@@ -1,9 +1,10 @@
-"""Second-order neuron selection and least-squares refit, in the manner of Optimal Brain Surgeon."""
+"""Second-order selection of units, and least-squares refit, in the manner of Optimal Brain Surgeon."""
 
 import torch
 
 from ...devices import off_mps
 from ...errors import TaperedError
+from ...surgery.units import Units
 
 _FLOOR = 0.01  # times the median neuron's energy: a neuron silent on this text may still matter on another
 _PRIOR_TOKENS_PER_NEURON = 0.5
@@ -17,7 +18,7 @@ def damp(gram: torch.Tensor, tokens: int) -> torch.Tensor:
     The fewer tokens there are for each neuron, the less the fit trusts their correlations.
     """
     if not gram.isfinite().all():
-        raise TaperedError("The MLP's activations overflow or are NaN. Check the source's weights.")
+        raise TaperedError("A block's activations overflow or are NaN. Check the source's weights.")
     energy = gram.diagonal().clone()
     step = energy * (_PRIOR_TOKENS_PER_NEURON * len(gram) / tokens + 1e-3) + _FLOOR * energy.median()
     step += 1e-6 * energy.mean() + 1e-20
@@ -46,13 +47,18 @@ def removal_order(
         pool = scores.topk(min(4 * block, width - done), largest=False).indices
         chosen, cost = _greedy(inverse[pool][:, pool], outgoing[:, pool], min(block, count - done))
         gone = pool[chosen]
-        update = torch.linalg.solve(inverse[gone][:, gone], inverse[gone])
-        outgoing.addmm_(outgoing[:, gone], update, alpha=-1)
-        inverse.addmm_(inverse[:, gone], update, alpha=-1)
+        _eliminate(inverse, outgoing, gone)
         removable[gone] = False
         order.append(gone)
         costs.append(cost)
     return torch.cat(order), torch.cat(costs)
+
+
+def _eliminate(inverse: torch.Tensor, outgoing: torch.Tensor, columns: torch.Tensor) -> None:
+    """Change both in place to what they are once these columns are gone, and the others make up for them."""
+    update = torch.linalg.solve(inverse[columns][:, columns], inverse[columns])
+    outgoing.addmm_(outgoing[:, columns], update, alpha=-1)
+    inverse.addmm_(inverse[:, columns], update, alpha=-1)
 
 
 def _greedy(inverse: torch.Tensor, outgoing: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -68,6 +74,38 @@ def _greedy(inverse: torch.Tensor, outgoing: torch.Tensor, count: int) -> tuple[
         chosen.append(index)
         costs.append(cost)
     return torch.stack(chosen), torch.stack(costs)
+
+
+@off_mps
+def rank_units(inverse: torch.Tensor, outgoing: torch.Tensor, units: Units) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `removal_order`, for all units of any kind. A unit that feeds several columns loses them together."""
+    if units.columns_each == 1:
+        return removal_order(inverse, outgoing, units.count, units.count)
+    outgoing = outgoing.clone()
+    columns = torch.arange(units.count * units.columns_each, device=inverse.device).view(units.count, -1)
+    remaining = list(range(units.count))
+    order = []
+    costs = []
+    while remaining:
+        errors = []
+        for unit in remaining:
+            weights = outgoing[:, columns[unit]]
+            own_inverse = inverse[columns[unit]][:, columns[unit]]
+            errors.append((weights.T * torch.linalg.solve(own_inverse, weights.T)).sum())
+        cost, position = torch.stack(errors).min(0)
+        order.append(remaining.pop(int(position)))
+        costs.append(cost)
+        _eliminate(inverse, outgoing, columns[order[-1]])
+    return torch.tensor(order, device=inverse.device), torch.stack(costs)
+
+
+def remove_units(units: Units, gram: torch.Tensor, gone: torch.Tensor) -> None:
+    """Remove these units, and refit the others. `gram` is that of the columns, damped."""
+    offsets = torch.arange(units.columns_each, device=gone.device)
+    gone_columns = (gone[:, None] * units.columns_each + offsets).flatten()
+    kept_columns, outgoing = refit(gram, units.outgoing(), gone_columns)
+    first_columns = kept_columns[: (units.count - len(gone)) * units.columns_each : units.columns_each]
+    units.keep(first_columns // units.columns_each, outgoing)
 
 
 @off_mps

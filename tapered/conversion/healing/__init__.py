@@ -1,5 +1,5 @@
-"""Healing: the cut model learns from its source."""
+"""Healing: the cut model learns from its source, and from the labels."""
 
-from .distilling import heal
+from .training import heal
 
 __all__ = ["heal"]

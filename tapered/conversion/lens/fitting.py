@@ -8,27 +8,31 @@ from ...devices import Compute
 from ...errors import TaperedError
 from ...progress import progress
 from ...surgery.rebuilding import rebuild
-from ..calibration import Text
+from ..corpora.corpus import Corpus
 from ..cutting.resizing import final_norm_of, run_through
 from ..head import Head, matrix_power
 from ..streaming import LayerStream, working_copy
-from ..task import Task
 from ..tuning import token_batches, tune
 
 _RATE = 0.07  # over the hidden size, in whitened coordinates
 _CURVATURE_FLOOR = 2.0  # flat directions belong to rare tokens, and a long step makes those common
 _BATCH_TOKENS = 256
+_REPORTED_SHARES = (0.25, 0.5, 0.75, 0.9)  # of the full depth
 
 
 @torch.no_grad()
-def with_lens(model: Model, text: Text | Task, compute: Compute) -> tuple[Model, dict[int, float]]:
+def with_lens(model: Model, corpus: Corpus, compute: Compute, seed: int) -> tuple[Model, dict[int, float]]:
     """The model with its lens fitted, and the held-out loss of some exits."""
-    windows, scored = text.answer_windows() if isinstance(text, Task) else (text.calibration(), None)
-    offsets, layers = fit_lens(model, windows, compute, scored), model.config.num_hidden_layers
+    windows, scored = corpus.windows()
+    torch.manual_seed(seed)
+    offsets = fit_lens(model, windows, compute, scored)
     if not offsets.isfinite().all():
         raise TaperedError(f"The lens does not fit in {model.dtype}. Save the source in bfloat16 or float32.")
     model = rebuild(model, model.config, {f"{model.base_model_prefix}.lens.offsets": offsets})
-    return model, text.losses(model, sorted({max(1, round(layers * share)) for share in (0.25, 0.5, 0.75, 0.9)}))
+    layers = model.config.num_hidden_layers
+    depths = sorted({max(1, round(layers * share)) for share in _REPORTED_SHARES})
+    losses = corpus.score(model, depths).losses
+    return model, {depth: losses[depth] for depth in depths}
 
 
 def fit_lens(model: Model, windows: torch.Tensor, compute: Compute, scored: torch.Tensor | None = None) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""Choosing each layer's width."""
+"""Choosing: which units go, given their harms and their prices."""

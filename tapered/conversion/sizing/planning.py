@@ -1,6 +1,7 @@
 """`tapered plan`: what a conversion would change, from the config alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Unpack
 
@@ -9,10 +10,12 @@ import torch
 from ...aliases import Config, Name
 from ...checkpoint.source import Source
 from ...configuration.counting import total_parameters
+from ...configuration.model_shape import Kind, ModelShape
 from ...configuration.shape import Shape, ShapeOptions
 from ...configuration.sizes import Sizes, evenly_spaced_layers
 from ...configuration.tapering import taper
 from ..options import Options
+from .budget import cuttable_kinds
 
 _BAR_COLUMNS = 48
 _TWO_CORE_FLOPS = 7e10
@@ -34,50 +37,103 @@ class Plan:
     cutting_seconds: float = 0.0  # these two are rough, and for two CPU cores
     healing_seconds: float = 0.0  # for each 100,000 tokens
     is_sketch: bool = False  # the widths are even, until a conversion has measured the weights
+    source_kv_heads: list[int] | None = None  # these two only for a family whose layers can differ in their heads
+    kv_heads: list[int] | None = None
+    vocabulary_before: int = 0
+    vocabulary_after: int = 0
+    can_cut: list[str] | None = None  # the kinds of unit that `cut` may name
 
     @classmethod
     def between(cls, source: Config, target: Config, layers: list[int] | None = None) -> "Plan":
-        before, after = (total_parameters(config) for config in (source, target))
-        count, itemsize = target.num_hidden_layers, (source.dtype or torch.float32).itemsize
-        is_shallower = count < source.num_hidden_layers
-        layers = (layers or evenly_spaced_layers(source.num_hidden_layers, count)) if is_shallower else None
-        return cls(source.widths, target.widths, before, after, layers, before * itemsize, after * itemsize)
+        """What changes from one config to the other. Without `layers`, those that stay are evenly spaced."""
+        before = total_parameters(source)
+        after = total_parameters(target)
+        itemsize = (source.dtype or torch.float32).itemsize
+        if target.num_hidden_layers == source.num_hidden_layers:
+            layers = None
+        elif layers is None:
+            layers = evenly_spaced_layers(source.num_hidden_layers, target.num_hidden_layers)
+        return cls(
+            source.widths,
+            target.widths,
+            before,
+            after,
+            layers,
+            bytes_before=before * itemsize,
+            bytes_after=after * itemsize,
+            source_kv_heads=_kv_heads(source),
+            kv_heads=_kv_heads(target),
+            vocabulary_before=source.vocab_size,
+            vocabulary_after=target.vocab_size,
+        )
+
+    def _by_source_layer(self, counts: Sequence[int]) -> list[int]:
+        """With a 0 for each layer that goes."""
+        kept = dict(zip(self.layers or range(len(counts)), counts, strict=True))
+        return [kept.get(index, 0) for index in range(len(self.source_widths))]
 
     @property
     def changes(self) -> list[int]:
-        """For each of the source's layers."""
-        widths = dict(zip(self.layers or range(len(self.widths)), self.widths, strict=True))
-        return [widths.get(index, 0) - old for index, old in enumerate(self.source_widths)]
+        """The neurons that each of the source's layers gains, which is below 0 where it loses some."""
+        return [new - old for new, old in zip(self._by_source_layer(self.widths), self.source_widths, strict=True)]
+
+    @property
+    def changes_heads(self) -> bool:
+        """Whether a layer that stays has another number of heads."""
+        if self.kv_heads is None or self.source_kv_heads is None:
+            return False
+        return self.kv_heads != [self.source_kv_heads[index] for index in self.layers or range(len(self.widths))]
 
     @property
     def shrinks(self) -> bool:
-        return min(self.changes) < 0
+        """Whether any trained unit goes."""
+        if min(self.changes) < 0 or self.layers is not None or self.vocabulary_after < self.vocabulary_before:
+            return True
+        return any(new < old for new, old in zip(self.kv_heads or (), self.source_kv_heads or (), strict=True))
 
     def to_dict(self) -> dict[str, Any]:
+        """The plan as data, as `--json` prints it."""
         return asdict(self)
 
     def summary(self) -> str:
-        removed, added = sum(-c for c in self.changes if c < 0), sum(c for c in self.changes if c > 0)
+        """The totals."""
+        lines = []
+        if self.layers:
+            lines.append(f"Layers:     {len(self.source_widths)} -> {len(self.widths)}")
+        removed = sum(-change for change in self.changes if change < 0)
+        added = sum(change for change in self.changes if change > 0)
+        lines.append(f"Neurons:    {removed:,} of {sum(self.source_widths):,} removed, {added:,} untrained ones added")
+        if self.changes_heads:
+            before = sum(self.source_kv_heads or ())
+            lines.append(f"Attention:  {before:,} -> {sum(self.kv_heads or ()):,} key-value heads")
+        if self.vocabulary_after != self.vocabulary_before:
+            lines.append(f"Vocabulary: {self.vocabulary_before:,} -> {self.vocabulary_after:,} tokens")
         change = self.parameters_after / self.parameters_before - 1
-        lines = [
-            f"Neurons:    {removed:,} of {sum(self.source_widths):,} removed, {added:,} untrained ones added",
-            f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({change:+.1%})",
-            f"Bytes:      {self.bytes_before:,} -> {self.bytes_after:,}",
-        ]
-        return "\n".join(
-            ([f"Layers:     {len(self.source_widths)} -> {len(self.widths)}"] if self.layers else []) + lines
-        )
+        lines.append(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({change:+.1%})")
+        lines.append(f"Bytes:      {self.bytes_before:,} -> {self.bytes_after:,}")
+        return "\n".join(lines)
+
+    def _bars(self) -> list[str]:
+        scale = _BAR_COLUMNS / max(1, *self.widths, *self.source_widths)
+        heads_title = f" {'heads':>5}" if self.changes_heads else ""
+        lines = [f"{'depth':>5} {'source':>7} {'width':>7}{heads_title}  # kept   + added   . removed"]
+        for index, new in enumerate(self._by_source_layer(self.widths)):
+            old = self.source_widths[index]
+            kept = round(min(old, new) * scale)
+            if new and old:
+                kept = max(1, kept)
+            changed = round(max(old, new) * scale) - kept
+            bar = "#" * kept + ("+" if new > old else ".") * changed
+            heads = f" {self._by_source_layer(self.kv_heads or ())[index]:>5}" if self.changes_heads else ""
+            lines.append(f"{index + 1:>5} {old:>7} {new:>7}{heads}  {bar}")
+        return lines
 
     def __str__(self) -> str:
-        scale = _BAR_COLUMNS / max(*self.widths, *self.source_widths)
-        lines = [f"{'depth':>5} {'source':>7} {'width':>7}  # kept   + added   . removed"]
-        for depth, (old, change) in enumerate(zip(self.source_widths, self.changes, strict=True), 1):
-            new = old + change
-            kept, longest = max(min(1, new), round(min(old, new) * scale)), round(max(old, new) * scale)
-            lines.append(f"{depth:>5} {old:>7} {new:>7}  {'#' * kept}{('+' if new > old else '.') * (longest - kept)}")
-        lines.append(self.summary())
+        lines = [*self._bars(), self.summary()]
         if self.smallest_size is not None:
             lines.append(f"Smallest:   --size {self.smallest_size}")
+        if self.can_cut is not None:
+            lines.append(f"Can cut:    {', '.join(self.can_cut)}")
         if self.cutting_seconds:
             lines.append(
                 f"Time:       on two CPU cores, roughly {math.ceil(self.cutting_seconds / 60)} min to cut, and "
@@ -88,27 +144,46 @@ class Plan:
         return "\n".join(lines)
 
 
+def _kv_heads(config: Config) -> list[int] | None:
+    shape = ModelShape.of(config)
+    return shape.counts(Kind.ATTENTION) if Kind.ATTENTION in shape.kinds else None
+
+
 def plan(
     name: Name,
     schedule: str = Shape.schedule,
     *,
+    cut: str | Sequence[str] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     trust_remote_code: bool = False,
     **shape: Unpack[ShapeOptions],
 ) -> Plan:
-    """The widths, sizes and rough time that `taper`'s `schedule` and `shape` give for a folder or Hub `name`."""
-    source, options = (
-        Source(name, None, revision, subfolder, trust_remote_code=trust_remote_code).config,
-        Options(schedule=schedule, **shape),
-    )
+    """The shape, sizes and rough time that a conversion would give for a folder or Hub `name`.
+
+    `schedule` and `shape` are those of `taper`, and `cut` is that of `convert`.
+    """
+    source = Source(name, None, revision, subfolder, trust_remote_code=trust_remote_code).config
+    options = Options(schedule=schedule, cut=cut, **shape)
+    budget = options.cut_budget(source)
     is_sketch = options.is_measured and options.size is not None
-    result = Plan.between(source, options.target(source) if is_sketch else taper(source, schedule, **shape))
-    sizes, before, after = Sizes(source), result.parameters_before, result.parameters_after
+    target = options.target(source, budget) if is_sketch else taper(source, schedule, **shape)
+    result = Plan.between(source, target)
+
+    before = result.parameters_before
+    healing_flops = before + 6 * result.parameters_after  # the source sees about half of the tokens
     return replace(
         result,
-        smallest_size=sizes.smallest(options.multiple_of or sizes.multiple()),
+        smallest_size=_smallest_size(source, options) if budget is None else budget.smallest,
+        can_cut=[kind.value for kind in cuttable_kinds(source)],
         cutting_seconds=_CUTTING_FLOPS_PER_PARAMETER * before / _TWO_CORE_FLOPS if result.shrinks else 0.0,
-        healing_seconds=100_000 * (before + 6 * after) / _TWO_CORE_FLOPS,  # the source sees about half of the tokens
+        healing_seconds=100_000 * healing_flops / _TWO_CORE_FLOPS,
         is_sketch=is_sketch,
     )
+
+
+def _smallest_size(source: Config, options: Options) -> float | None:
+    if not any(source.widths):
+        return None
+    sizes = Sizes(source)
+    return sizes.smallest(options.multiple_of or sizes.multiple())

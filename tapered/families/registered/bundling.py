@@ -8,10 +8,11 @@ import itertools
 import re
 import sys
 import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
-from ..detecting.checks import Unfit
+from ..detecting.trials import Unfit
 
 FAMILY_MODULE = "own_family_tapered"
 _ALWAYS_THERE = {"torch", "transformers", "huggingface_hub"}
@@ -42,12 +43,16 @@ class Bundle:
                 f"{thing.__name__} cannot be imported, so a checkpoint could not ship it",
                 "Define it at the top level of a module of its own, and import that.",
             )
-        if self._is_own(module):
+        if self._is_authors(module):
             return ".", self._shipped(module)
         package, _, name = module.rpartition(".")
         return package, name
 
-    def _is_own(self, module: str) -> bool:
+    def loaded_modules(self) -> dict[str, ModuleType]:
+        """Those of the author's modules that have been imported, by their shipped names."""
+        return {shipped: sys.modules[name] for name, shipped in self.names.items() if name in sys.modules}
+
+    def _is_authors(self, module: str) -> bool:
         top = module.partition(".")[0]
         if top in self.packages:
             return True
@@ -58,11 +63,20 @@ class Bundle:
 
     def _shipped(self, module: str) -> str:
         if module not in self.names:
-            stem = re.sub(r"^own_(.+)_tapered$", r"\1", module.rpartition(".")[2])
-            numbered = (f"own_{stem}{f'_{count}' * (count > 1)}_tapered" for count in itertools.count(1))
-            self.names[module] = next(name for name in numbered if name not in (FAMILY_MODULE, *self.names.values()))
-            self.sources[self.names[module]] = self._rewritten(module)
+            name = self._free_name(module)
+            self.names[module] = name  # before its text is read, since modules may import each other
+            self.sources[name] = self._rewritten(module)
         return self.names[module]
+
+    def _free_name(self, module: str) -> str:
+        stem = re.sub(r"^own_(.+)_tapered$", r"\1", module.rpartition(".")[2])  # it may have been shipped before
+        taken = {FAMILY_MODULE, *self.names.values()}
+        name = f"own_{stem}_tapered"
+        for number in itertools.count(2):
+            if name not in taken:
+                break
+            name = f"own_{stem}_{number}_tapered"
+        return name
 
     def _rewritten(self, module: str) -> str:
         """Its text, with no change but to its imports, and without what uses tapered or runs as a script."""
@@ -80,37 +94,41 @@ class Bundle:
             text = text[:start] + replacement.encode() + text[end:]
         return text.decode()
 
-    def _edits(self, tree: ast.Module, package: str) -> Iterator[tuple[ast.stmt, str]]:
-        of_tapered = {
-            (alias.asname or alias.name).partition(".")[0]
-            for node in _imports(tree)
-            for alias in node.names
-            if _is_tapered(node, alias)
-        }
+    def _edits(self, tree: ast.Module, package: str) -> list[tuple[ast.stmt, str]]:
+        """The statements that change, each with its new text."""
+        names_from_tapered = set()
+        for node in _imports(tree):
+            for alias in node.names:
+                if _is_tapered(node, alias):
+                    names_from_tapered.add((alias.asname or alias.name).partition(".")[0])
+
+        edits: list[tuple[ast.stmt, str]] = []
         for statement in tree.body:
             used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+            calls_tapered = used & names_from_tapered and not isinstance(statement, _DEFINITIONS)
             is_script = isinstance(statement, ast.If) and "'__main__'" in ast.unparse(statement.test)
-            if is_script or (used & of_tapered and not isinstance(statement, _DEFINITIONS)):
-                yield statement, "pass"
+            if is_script or calls_tapered:
+                edits.append((statement, "pass"))
                 continue
             for node in _imports(statement):
                 lines = [self._line(node, alias, package) for alias in node.names]
                 if any(lines):
-                    kept = (line or _alone(node, alias) for line, alias in zip(lines, node.names, strict=True))
-                    yield node, "; ".join(dict.fromkeys(kept))
+                    kept = [line or _alone(node, alias) for line, alias in zip(lines, node.names, strict=True)]
+                    edits.append((node, "; ".join(dict.fromkeys(kept))))
+        return edits
 
     def _line(self, node: ast.Import | ast.ImportFrom, alias: ast.alias, package: str) -> str | None:
         """What one name of an import becomes, if it changes."""
         if _is_tapered(node, alias):
             return "pass"
         if isinstance(node, ast.Import):
-            if not self._is_own(alias.name):
+            if not self._is_authors(alias.name):
                 return None
             if "." in alias.name and not alias.asname:
                 raise Unfit(f"its code has `import {alias.name}`", f"Write `import {alias.name} as NAME`.")
             return f"from . import {self._shipped(alias.name)} as {alias.asname or alias.name}"
         module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-        if not self._is_own(module):
+        if not self._is_authors(module):
             return None
         if _is_submodule(module, alias.name):
             return f"from . import {self._shipped(f'{module}.{alias.name}')} as {alias.asname or alias.name}"
@@ -127,9 +145,9 @@ def _is_tapered(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> bool:
 
 
 def _alone(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
-    return ast.unparse(
-        ast.Import([alias]) if isinstance(node, ast.Import) else ast.ImportFrom(node.module, [alias], node.level)
-    )
+    if isinstance(node, ast.Import):
+        return ast.unparse(ast.Import([alias]))
+    return ast.unparse(ast.ImportFrom(node.module, [alias], node.level))
 
 
 def _span(node: Any, starts: list[int]) -> tuple[int, int]:

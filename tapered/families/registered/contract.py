@@ -9,17 +9,14 @@ from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedMod
 from transformers.utils import ModelOutput
 
 from ...errors import TaperedError
-from ..detecting.checks import Unfit, checking, expect_equal
-from ..detecting.miniature import VOCABULARY
-
-
-class Classes(NamedTuple):
-    config: Any
-    body: Any
-    head: Any
+from ..detecting.layout import Classes
+from ..detecting.miniature import random_ids
+from ..detecting.trials import Unfit, checking, expect_equal
 
 
 class Traits(NamedTuple):
+    """What a user's decoder may do either way."""
+
     has_cache: bool
     head_passes_keywords: bool
 
@@ -53,9 +50,10 @@ def check_fields(config: PreTrainedConfig) -> None:
             raise Unfit(f"its config has no {name}", "Add that field, or map yours to it in attribute_map.")
 
 
-def observe(model: PreTrainedModel, classes: Classes) -> Traits:
+def check_behaviour(model: PreTrainedModel, classes: Classes) -> Traits:
     """`model` is a tiny copy, with its head."""
-    body, ids, reached = model.base_model, torch.randint(3, VOCABULARY, (2, 6)), list[dict[str, Any]]()
+    body = model.base_model
+    ids = random_ids(tokens=6)
     if type(body) is not classes.body:
         raise Unfit(
             f"{classes.head.__name__} has no base model",
@@ -68,11 +66,13 @@ def observe(model: PreTrainedModel, classes: Classes) -> Traits:
         assert all(isinstance(each.get_input_embeddings(), nn.Module) for each in (body, model))
     if model.get_output_embeddings() is None:
         raise Unfit("it does not name its head", "Call that lm_head, or define get_output_embeddings.")
-    if not isinstance(states := body(input_ids=ids, use_cache=True), ModelOutput) or "last_hidden_state" not in states:
+    states = body(input_ids=ids, use_cache=True)
+    if not isinstance(states, ModelOutput) or "last_hidden_state" not in states:
         raise Unfit("its base model gives no last_hidden_state", "Return a BaseModelOutput from it.")
     caches = [states[name] for name in states if name in ("past_key_values", "cache")]
     if not all(isinstance(cache, Cache) for cache in caches):
         raise Unfit("its cache is not a transformers Cache", "Use one, such as DynamicCache, or return none.")
+    reached: list[dict[str, Any]] = []
     with body.register_forward_pre_hook(lambda _, args, kwargs: reached.append(kwargs), with_kwargs=True):
         outputs = model(input_ids=ids, use_cache=False, tapered_probe=True)
     if not isinstance(outputs, ModelOutput) or "logits" not in outputs:

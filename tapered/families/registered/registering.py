@@ -10,25 +10,26 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from ... import global_effects
 from ...errors import TaperedError
 from ...modeling.registered_tapered import RegisteredFamily
-from ..detecting.checks import SelfCheck, Unfit, checking, expect_equal, logits
-from ..detecting.decoders import seeded
-from ..detecting.layout import Hints, find_layout, head_scalings
+from ..building import Authored, build_family
+from ..configs import as_family_config
+from ..detecting.checks import SelfCheck
+from ..detecting.layout import Classes, Hints, find_layout, with_scalings_on
 from ..detecting.miniature import miniature_fields, random_model
-from ..lookup import DETECTED, as_family_config, register_family_classes
-from ..stack import Stack
+from ..detecting.trials import Unfit, checking, expect_equal, logits, seeded
+from ..packaging import new_package
+from ..registration import add_family, register_models
 from .bundling import FAMILY_MODULE, Bundle
-from .contract import Classes, check_classes, check_fields, check_kinds, observe
+from .contract import check_behaviour, check_classes, check_fields, check_kinds
 from .stressing import check_beyond_the_tiny_copy, warn_of_unlike_first_weights
-from .writing import family_source, imported, new_package
 
 KNOWN: list[RegisteredFamily] = []  # in the order in which they passed their checks
 _passed: set[tuple[int, str]] = set()
@@ -55,17 +56,18 @@ def register_family(
     Raises:
         TaperedError: A check failed. The message says what the model must do differently.
     """
-    check_kinds(classes := Classes(config_class, model_class, causal_lm_class))
+    classes = Classes(config_class, model_class, causal_lm_class)
+    check_kinds(classes)
     _check_hints(dict(hints))
     check_model_type(config_class)
     family = new_family(classes, dict(hints))
-    DETECTED[family.model_type] = family
-    transformers.AutoConfig.register(family.model_type, config_class, exist_ok=True)
-    transformers.AutoModel.register(config_class, model_class, exist_ok=True)
-    register_family_classes(family)
+    global_effects.register_model_type(config_class)
+    global_effects.register_model("AutoModel", config_class, model_class)
+    add_family(family)
 
 
 def check_model_type(config_class: Any) -> None:
+    """Refuse a name that a user's family cannot have."""
     name = config_class.model_type
     if name in CONFIG_MAPPING_NAMES or not re.fullmatch(r"(?!tapered_)[\w.-]+", str(name)):
         raise TaperedError(
@@ -74,26 +76,33 @@ def check_model_type(config_class: Any) -> None:
 
 
 def _check_hints(hints: dict[str, Any]) -> None:
-    kinds = {"mlp_inputs": tuple | list, "tiny": dict}
     for name, value in hints.items():
         if name not in Hints.__annotations__:
             raise TaperedError(f"There is no hint {name}. Use: {', '.join(Hints.__annotations__)}.")
-        with contextlib.suppress(ValueError, SyntaxError):  # the family's module must be able to hold it
-            if name == "scale_logits" and hasattr(value, "__qualname__"):
-                continue
-            if name != "scale_logits" and isinstance(ast.literal_eval(repr(value)), kinds.get(name, str)):
-                continue
-        raise TaperedError(f"The hint {name} is {value!r:.60}. See what Hints says of it in the API reference.")
+        if not _can_be_written(name, value):
+            raise TaperedError(f"The hint {name} is {value!r:.60}. See what Hints says of it in the API reference.")
+
+
+def _can_be_written(name: str, value: Any) -> bool:
+    """The family's module holds each hint as source text."""
+    if name == "scale_logits":
+        return hasattr(value, "__qualname__")
+    kinds: dict[str, Any] = {"mlp_inputs": tuple | list, "tiny": dict}
+    try:
+        return isinstance(ast.literal_eval(repr(value)), kinds.get(name, str))
+    except (ValueError, SyntaxError):
+        return False
 
 
 def registered_family(config: PreTrainedConfig) -> RegisteredFamily | None:
     """The checked family of a stock or tapered config, if its classes are a user's."""
-    given: Any = getattr(type(config), "family", None)
-    stock_class = given.stock_config() if type(config).__module__.endswith(f".{FAMILY_MODULE}") else type(config)
+    is_tapered = type(config).__module__.endswith(f".{FAMILY_MODULE}")
+    given: Any = config.family if is_tapered else None
+    stock_class = given.stock_config() if is_tapered else type(config)
     alike = [family for family in KNOWN if family.stock_config() is stock_class]
-    if not alike and stock_class is type(config):
+    if not alike and not is_tapered:
         return None
-    stock = config if stock_class is type(config) else config.to_stock()
+    stock = config.to_stock() if is_tapered else config
     if not alike:  # transformers loaded it as remote code, which therefore runs already
         return new_family(Classes(stock_class, given.stock_model(), given.stock_head), given.hints, stock)
     family = next((family for family in alike if family is given), alike[-1])
@@ -113,20 +122,18 @@ def new_family(classes: Classes, hints: dict[str, Any], config: PreTrainedConfig
         check_fields(config)
         stock = _tiny_model(classes.head, config, hints)
         with checking("it runs on input_ids alone", "Give every other argument of forward a default."):
-            traits = observe(stock, classes)
+            traits = check_behaviour(stock, classes)
         with checking("its layers take what they are passed", "Add **kwargs to their forward, or pass them none."):
             layout = find_layout(stock.base_model, hints)
-        source = family_source(bundle, classes, layout, traits, hints)
+        authored = Authored(bundle, hints, traits.has_cache, traits.head_passes_keywords)
         with checking("its classes can be subclassed", "Derive them from transformers' classes in the usual way."):
-            module = imported(bundle, source)
-        family = getattr(module, f"Tapered{classes.body.__name__.removesuffix('Model')}Config").family
-        family.mlp = layout.mlp
-        family.stack = Stack(family, lambda config: False)
-        _check_alone(check := _check(family, config, stock))
+            family = cast(RegisteredFamily, build_family(classes, layout, authored))
+        check = _check(family, config, stock)
+        _check_alone(check)
     warn_of_unlike_first_weights(stock, check.config)
     KNOWN.append(family)
-    transformers.AutoModelForCausalLM.register(classes.config, classes.head, exist_ok=True)
-    register_family_classes(family, by_name=False)
+    global_effects.register_model("AutoModelForCausalLM", classes.config, classes.head)
+    register_models(family)
     return family
 
 
@@ -145,22 +152,22 @@ def _key(config: PreTrainedConfig, hints: dict[str, Any]) -> str:
 
 def _tiny_model(head: Any, config: PreTrainedConfig, hints: dict[str, Any]) -> PreTrainedModel:
     def built(keeps_sizes: bool) -> PreTrainedModel:
-        fields = miniature_fields(config, keeps_sizes)
-        fields |= {name: 1.7 for name in head_scalings(head) if name in fields} | hints.get("tiny", {})
+        fields = with_scalings_on(miniature_fields(config, keeps_sizes), head) | hints.get("tiny", {})
         model = random_model(head, type(config)(**copy.deepcopy(fields)))
         model(input_ids=torch.randint(3, model.config.vocab_size, (2, 7)), use_cache=False)
         return model
 
     with contextlib.suppress(Exception):  # a size with a name of its own may not suit the smaller hidden size
-        return built(False)
+        return built(keeps_sizes=False)
     with checking("a tiny copy of it runs on input_ids", _SMALLER):
-        return built(True)
+        return built(keeps_sizes=True)
 
 
 def _check(family: RegisteredFamily, config: PreTrainedConfig, stock: PreTrainedModel) -> SelfCheck:
     with checking("its config is made again from to_dict()", "Pass **kwargs on to PreTrainedConfig, and keep them."):
         tapered = as_family_config(stock.config, family)
-    (check := SelfCheck(stock, tapered)).run()
+    check = SelfCheck(stock, tapered)
+    check.run()
     check_beyond_the_tiny_copy(stock, tapered)
     _passed.add((id(family), _key(config, family.hints)))
     return check

@@ -8,12 +8,11 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ...configuration.counting import expert_layers
-from ...configuration.tapering import as_tapered_config
-from ...errors import TaperedError
-from ...progress import progress
-from ..lookup import is_multimodal
-from .decoders import trial
+from ..errors import TaperedError
+from ..progress import progress
+from .configs import expert_layers, is_multimodal
+from .detecting.trials import Unsupported, trial
+from .lookup import as_tapered_config
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,10 @@ class Survey:
         return {"transformers": transformers.__version__} | asdict(self)
 
     def __str__(self) -> str:
-        lines = [
-            f"{v.model_type:<28} " + (f"supported: {v.kind}" if v.kind else f"refused: {v.reason}")
-            for v in self.verdicts
-        ]
+        lines = []
+        for verdict in self.verdicts:
+            outcome = f"supported: {verdict.kind}" if verdict.kind else f"refused: {verdict.reason}"
+            lines.append(f"{verdict.model_type:<28} {outcome}")
         counts = Counter(verdict.kind or "refused" for verdict in self.verdicts)
         totals = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
         return "\n".join([*lines, f"transformers {transformers.__version__}: {totals}"])
@@ -49,10 +48,12 @@ def supported_families(model_types: Sequence[str] = ()) -> Survey:
 
 def _example_config(model_type: str) -> transformers.PreTrainedConfig:
     """The default, with what some leave for each checkpoint to give, and do not run without."""
-    config = transformers.CONFIG_MAPPING[model_type](**{"num_experts": 1} if model_type == "jamba" else {})
+    settings = {"num_experts": 1} if model_type == "jamba" else {}
+    config = transformers.CONFIG_MAPPING[model_type](**settings)
     text = config.text_config if is_multimodal(config) else config
     for name in ("head_dim", "num_key_value_heads", "num_experts_per_tok"):
-        if vars(text).get(name, 0) is None:
+        is_left_open = name in vars(text) and vars(text)[name] is None
+        if is_left_open:
             setattr(text, name, text.hidden_size // text.num_attention_heads if name == "head_dim" else 2)
     return config
 
@@ -60,12 +61,16 @@ def _example_config(model_type: str) -> transformers.PreTrainedConfig:
 def _verdict(model_type: str) -> Verdict:
     try:
         with trial(model_type):
-            if model_type not in transformers.CONFIG_MAPPING:
-                raise TaperedError("this transformers does not have it")
-            config = _example_config(model_type)
-            text = as_tapered_config(config)
-            kind = "multimodal" if is_multimodal(config) else "mixture of experts" if expert_layers(text) else "dense"
-    except TaperedError as error:
-        reason = str(error).removeprefix(f"The model type {model_type!r} is not supported: ")
-        return Verdict(model_type, None, reason.partition(" `tapered families`")[0].rstrip("."))
-    return Verdict(model_type, kind)
+            return Verdict(model_type, _kind(model_type))
+    except Unsupported as error:
+        return Verdict(model_type, None, error.reason.rstrip("."))
+
+
+def _kind(model_type: str) -> str:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise TaperedError("this transformers does not have it")
+    config = _example_config(model_type)
+    text = as_tapered_config(config)
+    if is_multimodal(config):
+        return "multimodal"
+    return "mixture of experts" if expert_layers(text) else "dense"

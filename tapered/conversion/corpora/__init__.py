@@ -1,0 +1,1 @@
+"""What a conversion works on: running text, or the rows of a task. They differ in their batches and their objective."""

@@ -1,0 +1,110 @@
+"""What the loop asks of its data."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from ...aliases import Model, Tokenizer
+from ...data import Reading
+from ...data.examples import Batch
+
+
+class Rows(Protocol):
+    """Sequences with `input_ids` and `labels`. Running text has a label for every token."""
+
+    @property
+    def lengths(self) -> np.ndarray: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Batch: ...
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What healing lowers, and how fast.
+
+    The loss is the cross-entropy at the labelled positions, plus a multiple of the relative squared error between the
+    model's hidden states and the source's.
+    """
+
+    source_share: float  # of each target, this much is the source's prediction, and the rest is the label
+    state_weight: float
+    relative_rate: float  # the learning rate, as a share of a typical weight
+    uncut_share: float  # of that rate, for the weights that were not cut
+    warmup_steps: float  # a number of steps, or below 1 a share of them
+    only_restores: bool  # it teaches nothing new, so a healing that scores worse than the cut alone is discarded
+
+
+@dataclass(frozen=True)
+class Score:
+    """On the held-out data. The losses are in nats a token, by depth."""
+
+    losses: dict[int, float]
+    tokens: int
+    matches: list[bool] | None = None  # for a task, whether each row was answered exactly at full depth
+
+    @property
+    def loss(self) -> float:
+        return self.losses[max(self.losses)]
+
+
+class Corpus(ABC):
+    """Making one reads the data, so that its faults show before the weights load."""
+
+    objective: Objective
+    readings: dict[str, Reading | None]
+    calibration_tokens: int
+
+    def prepare(self, source: Model, folder: Path | None) -> None:  # noqa: B027
+        """Called once the source is loaded. `folder` is kept for a resumed run."""
+
+    @property
+    def can_score(self) -> bool:
+        """Whether there is held-out data yet."""
+        return True
+
+    @property
+    @abstractmethod
+    def training(self) -> Rows:
+        """The rows to heal on."""
+
+    def varied(self, index: int, random: np.random.Generator) -> Batch | None:
+        """A new row that is made from one of `training`, or `None` if there is no way to make one."""
+        return None
+
+    @abstractmethod
+    def fingerprint(self) -> bytes | memoryview:
+        """Tells this data from any other."""
+
+    @abstractmethod
+    def calibration_batches(self, draw: int) -> list[Batch]:
+        """To weigh units on. Each `draw` has other rows where it can, so that the cuts do not all fit the same few."""
+
+    @abstractmethod
+    def windows(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Rows of one length, to run a layer at a time, and a mask of the positions that count, unless all do."""
+
+    @abstractmethod
+    def token_counts(self, vocab_size: int) -> np.ndarray:
+        """For each token, the number of training rows that have it."""
+
+    @abstractmethod
+    def respelled(self, tokenizer: Tokenizer) -> "Corpus":
+        """The same text in another tokenizer's tokens. Its scores compare with this one's."""
+
+    @abstractmethod
+    def score(self, model: Model, depths: list[int] | None = None) -> Score:
+        """At full depth, and at any other `depths`."""
+
+
+def count_rows_with_tokens(rows: Rows, vocab_size: int) -> np.ndarray:
+    """For each token, the number of these rows that have it."""
+    counts = np.zeros(vocab_size, dtype=np.int64)
+    for index in range(len(rows)):
+        counts[np.unique(rows[index]["input_ids"].numpy())] += 1
+    return counts

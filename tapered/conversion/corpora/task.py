@@ -1,0 +1,167 @@
+"""The rows of one task: those to learn from, and those held out to judge the result."""
+
+import copy
+import hashlib
+import warnings
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ...aliases import Config, Model, Tokenizer
+from ...data import Data, DataLike, Examples, read_task_rows
+from ...data.examples import IGNORED, Batch
+from ...data.template_options import with_options
+from ...devices import Compute
+from ...errors import TaperedError
+from ...inference.exact_match import require_whole_row, score_answers
+from ...inference.streaming import streamed
+from ..options import Options
+from ..streaming import BATCH_TOKENS
+from .corpus import Corpus, Objective, Score, count_rows_with_tokens
+from .varying import Variations
+
+_ONE_HELD_OUT_IN = 8
+_MOST_HELD_OUT = 256
+_CALIBRATION_TOKENS = 8192
+_TOKENS_PER_NEURON = 4
+_WINDOW_TOKENS = 65536  # with prompts and padding, which the mask leaves out
+_MOST_PIECES_PER_TOKEN = 4  # on average, after respelling
+
+# A state weight of 16 healed faster than 4, and that faster than 0. Larger ones are untried.
+TASK_OBJECTIVE = Objective(
+    source_share=0.0,
+    state_weight=16.0,
+    relative_rate=5e-3,
+    uncut_share=1.0,
+    warmup_steps=8,
+    only_restores=False,
+)
+
+
+class Task(Corpus):
+    """No held-out row shares its prompt with a row to learn from."""
+
+    objective = TASK_OBJECTIVE
+
+    def __init__(self, options: Options, config: Config, tokenizer: Tokenizer, compute: Compute) -> None:
+        assert options.data is not None  # Options has checked
+        if config.exit_depth is not None and config.exit_depth < config.num_hidden_layers:
+            raise TaperedError(
+                f"This model exits at depth {config.exit_depth}, and --answers-only works at full depth. "
+                "Cut it there first with `tapered export`, or remove exit_depth from its config."
+            )
+        self.options = options
+        self.config = config
+        self.compute = compute
+        self._data = self._kept(options.data)
+        self._eval_data = None if options.eval_data is None else self._kept(options.eval_data)
+
+        rows = read_task_rows(self._data, tokenizer, config, options.seq_len)
+        self._template_options = {} if rows.reading is None else rows.reading.template_options
+        self.tokenizer = with_options(tokenizer, self._template_options)
+        keys = rows.prompt_keys()
+        if self._eval_data is None:
+            self.held_out = rows.select(_held_out(keys))
+        else:
+            self.held_out = read_task_rows(self._eval_data, self.tokenizer, config, options.seq_len)
+        require_whole_row(self.held_out)
+        self.readings = {"data": rows.reading, "eval_data": self.held_out.reading}
+        self._judged = self.held_out.select(np.flatnonzero(self.held_out.is_whole))
+
+        self._training = rows.select(np.flatnonzero(~np.isin(keys, self.held_out.prompt_keys())))
+        if not len(self._training):
+            raise TaperedError("Every prompt of --data is in --eval-data too. Give --eval-data that is held out.")
+        shared = len(rows) - len(self._training)
+        if shared and self._eval_data is not None:
+            warnings.warn(f"{shared:,} rows of --data are left out, as --eval-data has their prompts.", stacklevel=1)
+
+        mean_length = self._training.lengths.mean()
+        wanted_tokens = max(_CALIBRATION_TOKENS, _TOKENS_PER_NEURON * max(config.widths))
+        self.samples = min(len(self._training), options.samples or int(wanted_tokens / mean_length) + 1)
+        self.calibration_tokens = int(self.samples * mean_length)
+
+    def _kept(self, data: DataLike | Examples) -> Data | Examples:
+        """The data in a form that can be read again, if a trimmed vocabulary may need that."""
+        if isinstance(data, Examples):
+            return data
+        return Data.of(data) if self.options.cut is None else Data.of(data).repeatable()
+
+    @property
+    def training(self) -> Examples:
+        return self._training
+
+    @cached_property
+    def _variations(self) -> Variations:
+        return Variations(self.training, self.tokenizer, self.config.max_position_embeddings)
+
+    def varied(self, index: int, random: np.random.Generator) -> Batch | None:
+        return None if self.options.cut is None else self._variations.of(index, random)
+
+    def fingerprint(self) -> bytes:
+        return hashlib.sha256(self.training.fingerprint().encode() + self.training.starts.tobytes()).digest()
+
+    def calibration_batches(self, draw: int) -> list[Batch]:
+        random = np.random.default_rng([self.options.seed, draw])
+        count = min(self.samples, len(self.training))
+        rows = self.training.select(random.choice(len(self.training), count, replace=False))
+        return [rows.batch(group) for group in rows.batches(BATCH_TOKENS)]
+
+    def windows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        # A few long rows would make most of it padding.
+        longest = np.quantile(self.training.lengths, 0.95, method="higher")
+        rows = self.training.select(np.flatnonzero(self.training.lengths <= longest))
+        rows = rows.spread(self.options.samples or _WINDOW_TOKENS // int(longest) + 1)
+        batch = rows.batch(np.arange(len(rows)))
+        return batch["input_ids"][:, :-1], batch["labels"][:, 1:] != IGNORED
+
+    def token_counts(self, vocab_size: int) -> np.ndarray:
+        return count_rows_with_tokens(self.training, vocab_size)
+
+    def respelled(self, tokenizer: Tokenizer) -> "Task":
+        other = copy.copy(self)
+        vars(other).pop("_variations", None)
+        other.tokenizer = with_options(tokenizer, self._template_options)
+        rows = self._read_again(self._data, other.tokenizer)
+        held_out = rows if self._eval_data is None else self._read_again(self._eval_data, other.tokenizer)
+        other._training = _same_rows(rows, self.training)
+        other.held_out = _same_rows(held_out, self.held_out)
+        return other
+
+    def _read_again(self, data: Data | Examples, tokenizer: Tokenizer) -> Examples:
+        if isinstance(data, Examples):
+            raise TaperedError(
+                "Rows that are tokens already cannot be read with a trimmed vocabulary. Give their text."
+            )
+        if data.max_tokens is not None:
+            data = replace(data, max_tokens=_MOST_PIECES_PER_TOKEN * data.max_tokens)
+        return read_task_rows(data, tokenizer, self.config, self.options.seq_len)
+
+    def score(self, model: Model, depths: list[int] | None = None) -> Score:
+        full = model.config.num_hidden_layers
+        depths = sorted({full, *(depths or ())})
+        with streamed(model, self.compute.device):
+            scores = score_answers(model, self.held_out, self.tokenizer, full, depths, self.compute.device)
+        if self.held_out.numbers is None or self._judged.numbers is None:
+            return Score(scores.losses, scores.tokens, scores.matches)
+        # The matches are paired with the source's. A row that no longer fits once it is respelled counts as wrong.
+        by_number = dict(zip(self.held_out.numbers[self.held_out.is_whole].tolist(), scores.matches, strict=True))
+        matches = [by_number.get(number, False) for number in self._judged.numbers.tolist()]
+        return Score(scores.losses, scores.tokens, matches)
+
+
+def _same_rows(rows: Examples, like: Examples) -> Examples:
+    assert rows.numbers is not None and like.numbers is not None
+    return rows.select(np.flatnonzero(np.isin(rows.numbers, like.numbers)))
+
+
+def _held_out(keys: np.ndarray) -> np.ndarray:
+    """The first row of some prompts. They are picked by their hash, so neither the seed nor the order matters."""
+    distinct, firsts = np.unique(keys, return_index=True)
+    if len(distinct) < _ONE_HELD_OUT_IN:
+        raise TaperedError(
+            f"The data has {len(distinct)} different prompts, which is too few rows to hold any out. "
+            f"Give at least {_ONE_HELD_OUT_IN}, or rows to judge by with --eval-data."
+        )
+    return firsts[: min(_MOST_HELD_OUT, len(distinct) // _ONE_HELD_OUT_IN)]

@@ -1,0 +1,168 @@
+"""Running text: the data, or else what the source writes itself."""
+
+import copy
+import math
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from ...aliases import Config, Model, Tokenizer
+from ...data import Split, tokenize
+from ...data.examples import IGNORED, Batch, pad
+from ...devices import Compute
+from ...inference.losses import score_labels
+from ...inference.streaming import streamed
+from ...progress import progress
+from ...training.packing import PackedWindows
+from ..options import Options
+from ..streaming import BATCH_TOKENS
+from .corpus import Corpus, Objective, Rows, Score, count_rows_with_tokens
+from .writing import as_split, write_rows
+
+_HELD_OUT_TOKENS = 4096
+_MOST_WRITTEN_TOKENS = 1 << 24  # a longer healing goes over them again
+_LABEL_SHARE = 0.25
+
+
+def text_objective(label_share: float) -> Objective:
+    """What was not cut starts at its best, and a rate that suits the cut blocks would only shake it."""
+    return Objective(
+        source_share=1 - label_share,
+        state_weight=0.0,
+        relative_rate=3e-3,
+        uncut_share=0.15,
+        warmup_steps=0.1,
+        only_restores=True,
+    )
+
+
+class Text(Corpus):
+    """Data is read at once. Written text waits until a step asks for it, since a lossless conversion needs none."""
+
+    def __init__(self, options: Options, config: Config, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.options = options
+        self.tokenizer = tokenizer
+        self.compute = compute
+        self.samples, self.length = options.window_shape(config)
+        self.held_out_windows = max(1, _HELD_OUT_TOKENS // self.length)
+        # Written text knows nothing that the source does not.
+        self.objective = text_objective(0.0 if options.data is None else _LABEL_SHARE)
+        self.readings = {}
+        self.calibration_tokens = self.samples * self.length
+        self._split: Split | None = None
+        self._new_tokenizer: Tokenizer | None = None
+        if options.data is not None:
+            tokens = tokenize(options.data, tokenizer, config.vocab_size)
+            self.readings["data"] = tokens.reading
+            self._split = tokens.split(self.samples, self.length, self.held_out_windows)
+            self.calibration_tokens = len(self._split.calibration_starts) * self._split.length
+
+    def prepare(self, source: Model, folder: Path | None) -> None:
+        self._writer = source
+        self._folder = folder
+
+    @property
+    def can_score(self) -> bool:
+        return self._split is not None
+
+    def fingerprint(self) -> bytes | memoryview:
+        return b"" if self.options.data is None else self.split.tokens.ids.data
+
+    @property
+    def split(self) -> Split:
+        if self._split is None:
+            held_out = min(self.held_out_windows // 2 + 1, self.samples)
+            for_healing = math.ceil(min(self.options.heal_tokens, _MOST_WRITTEN_TOKENS) / self.length)
+            rows = self._written_rows(max(self.samples, for_healing) + held_out)
+            self._split = as_split(rows, self.samples, held_out)
+        return self._split
+
+    def _written_rows(self, count: int) -> torch.Tensor:
+        saved = None if self._folder is None else self._folder / "text.safetensors"
+        if saved is not None and saved.exists():
+            return load_file(saved)["rows"].clone()
+        torch.manual_seed(self.options.seed)
+        rows = write_rows(self._writer, count, self.length, self.compute)
+        if saved is not None:
+            saved.parent.mkdir(parents=True, exist_ok=True)
+            save_file({"rows": rows}, saved.with_suffix(".partial"))
+            saved.with_suffix(".partial").replace(saved)
+        return rows
+
+    def _rows(self, starts: np.ndarray, longest: int) -> Rows:
+        windows = PackedWindows(self.split.tokens, starts, self.split.length)
+        if self._new_tokenizer is None:
+            return windows
+        return _Respelled(windows, self.tokenizer, self._new_tokenizer, longest)
+
+    @cached_property
+    def training(self) -> Rows:
+        return self._rows(self.split.training_starts(), self.split.length)
+
+    def calibration_batches(self, draw: int) -> list[Batch]:
+        rows = self._rows(self.split.calibration_starts, self.split.length)
+        return _batches(rows)
+
+    def windows(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        rows = self._rows(self.split.calibration_starts, self.split.length)
+        return pad([rows[index] for index in range(len(rows))])["input_ids"], None
+
+    def token_counts(self, vocab_size: int) -> np.ndarray:
+        return count_rows_with_tokens(self.training, vocab_size)
+
+    def respelled(self, tokenizer: Tokenizer) -> "Text":
+        other = copy.copy(self)
+        other._split = self.split
+        other._new_tokenizer = tokenizer
+        vars(other).pop("training", None)
+        return other
+
+    @torch.no_grad()
+    def score(self, model: Model, depths: list[int] | None = None) -> Score:
+        """The losses are for each of the source's tokens, so that they compare however the text is spelled."""
+        depths = sorted({model.config.num_hidden_layers, *(depths or ())})
+        device = self.compute.device
+        rows = self._rows(self.split.held_out_starts, model.config.max_position_embeddings)
+        totals = dict.fromkeys(depths, 0.0)
+        with streamed(model, device):
+            for batch in progress("Scoring", _batches(rows), unit="batch"):
+                scores = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), depths)
+                for depth in depths:
+                    totals[depth] += scores[depth][0]
+        tokens = len(rows) * (self.split.length - 1)
+        return Score({depth: total / tokens for depth, total in totals.items()}, tokens)
+
+
+def _batches(rows: Rows) -> list[Batch]:
+    size = max(1, BATCH_TOKENS // int(rows.lengths[0]))
+    groups = torch.arange(len(rows)).split(size)
+    return [pad([rows[index] for index in group.tolist()]) for group in groups]
+
+
+class _Respelled:
+    """Windows of one tokenizer's tokens, each as up to `longest` of another's."""
+
+    def __init__(self, windows: PackedWindows, old: Tokenizer, new: Tokenizer, longest: int) -> None:
+        self.windows = windows
+        self.old = old
+        self.new = new
+        self.longest = longest
+        self.lengths = windows.lengths
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Batch:
+        window = self.windows[index]["input_ids"]
+        first, whole = (self._spelled(ids) for ids in (window[:1], window))
+        ids = torch.tensor(whole[: self.longest])
+        labels = ids.clone()
+        labels[: len(first)] = IGNORED  # the window's first token is given, in however many pieces
+        return {"input_ids": ids, "labels": labels}
+
+    def _spelled(self, ids: torch.Tensor) -> list[int]:
+        text = self.old.decode(ids, clean_up_tokenization_spaces=False)
+        return self.new(text, add_special_tokens=False, verbose=False).input_ids

@@ -1,0 +1,168 @@
+"""New rows for a task whose answers copy words from their prompts.
+
+A small model that sees the same rows again learns their words by heart, where it should learn to copy. So the words
+that an answer copies are exchanged, in the prompt and the answer alike, for others that were copied to the same place.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...aliases import Tokenizer
+from ...data import Examples
+from ...data.encoding import RowEncoder
+from ...data.examples import IGNORED, Batch
+
+_WORD = re.compile(r"\w+")
+_LAST_WORD = re.compile(r"\w+\W*$")
+_LONGEST_ANSWER = 1000  # characters. Longer ones are prose, whose words cannot be exchanged
+_FEWEST_ALIKE = 3  # rows with other words in one frame, before the frame is taken not to depend on them
+_EXCHANGE_CHANCE = 0.7
+_MIXING_CHANCE = 0.5
+
+Place = tuple[str, str]  # how the answer opens, and the word and signs just before the copy
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """Words that an answer has from its prompt, and where they start in each."""
+
+    text: str
+    in_prompt: int
+    in_answer: int
+    place: Place
+
+
+@dataclass(frozen=True)
+class _Row:
+    prompt: str
+    answer: str
+    end_token: int
+    copies: list[_Copy]
+
+    @property
+    def frame(self) -> str:
+        """The answer without what it copies."""
+        return _replaced(self.answer, [(copy.in_answer, copy.text, "") for copy in self.copies])
+
+
+class Variations:
+    """Finds the copies in a task's rows, and makes new rows of at most `longest` tokens from them."""
+
+    def __init__(self, rows: Examples, tokenizer: Tokenizer, longest: int) -> None:
+        self.tokenizer = tokenizer
+        self.encoder = RowEncoder(tokenizer, longest)
+        by_frame: dict[str, dict[int, _Row]] = defaultdict(dict)
+        for index in np.flatnonzero(rows.is_whole).tolist():
+            row = self._as_text(rows[index])
+            if row is not None:
+                by_frame[row.frame][index] = row
+
+        self.rows: dict[int, _Row] = {}
+        for alike in by_frame.values():
+            if len({row.answer for row in alike.values()}) >= _FEWEST_ALIKE:
+                self.rows |= alike
+        self.texts: dict[Place, list[str]] = defaultdict(list)
+        for row in self.rows.values():
+            for copy in row.copies:
+                self.texts[copy.place].append(copy.text)
+        # Where most texts occur once, as titles and names do, any words might come. So new texts are mixed from them.
+        self.words: dict[Place, list[str]] = {}
+        for place, texts in self.texts.items():
+            if 2 * len(set(texts)) > len(texts):
+                self.words[place] = " ".join(texts).split()
+
+    def _as_text(self, batch: Batch) -> _Row | None:
+        """The row, if it has one answer, which copies something, and if its text gives its tokens back."""
+        ids = batch["input_ids"].tolist()
+        is_answer = (batch["labels"] != IGNORED).tolist()
+        start = is_answer.index(True)
+        if not all(is_answer[start:]):
+            return None
+        opening = self.encoder.opening_tokens
+        first = len(opening) if ids[: len(opening)] == opening else 0
+        prompt = self.tokenizer.decode(ids[first:start], clean_up_tokenization_spaces=False)
+        answer = self.tokenizer.decode(ids[first:-1], clean_up_tokenization_spaces=False)[len(prompt) :]
+        copies = _find_copies(prompt, answer) if len(answer) <= _LONGEST_ANSWER else []
+        if not copies or self.encoder.pair(prompt, answer) != (ids[:start], ids[start:-1]):
+            return None
+        return _Row(prompt, answer, ids[-1], copies)
+
+    def of(self, index: int, random: np.random.Generator) -> Batch | None:
+        """A variation of the row at `index`, or `None` if it has none."""
+        row = self.rows.get(index)
+        if row is None:
+            return None
+        in_prompt = []
+        in_answer = []
+        for copy in row.copies:
+            if random.random() < _EXCHANGE_CHANCE:
+                text = self._draw(copy.place, random)
+                in_prompt.append((copy.in_prompt, copy.text, text))
+                in_answer.append((copy.in_answer, copy.text, text))
+        prompt_ids, answer_ids = self.encoder.pair(_replaced(row.prompt, in_prompt), _replaced(row.answer, in_answer))
+        answer_ids.append(row.end_token)
+        if len(prompt_ids) + len(answer_ids) > self.encoder.limit:
+            return None
+        labels = [IGNORED] * len(prompt_ids) + answer_ids
+        return {"input_ids": torch.tensor(prompt_ids + answer_ids), "labels": torch.tensor(labels)}
+
+    def _draw(self, place: Place, random: np.random.Generator) -> str:
+        texts = self.texts[place]
+        text = texts[random.integers(len(texts))]
+        if place not in self.words or random.random() >= _MIXING_CHANCE:
+            return text
+        words = self.words[place]
+        return " ".join(words[index] for index in random.integers(len(words), size=len(text.split())))
+
+
+def _find_copies(prompt: str, answer: str) -> list[_Copy]:
+    """The longest runs of the answer's words that the prompt has exactly once, and that follow a word of its own."""
+    words = list(_WORD.finditer(answer))
+    copies: list[_Copy] = []
+    taken: set[int] = set()  # the prompt's characters that are copied already
+    opening = None
+    previous_end = 0
+    first = 0
+    while first < len(words):
+        start = words[first].start()
+        last = first
+        while last < len(words) and _occurrences(answer[start : words[last].end()], prompt):
+            last += 1
+        if last == first:
+            first += 1
+            continue
+        text = answer[start : words[last - 1].end()]
+        found = _occurrences(text, prompt)
+        label = _LAST_WORD.search(answer[previous_end:start])
+        characters = set(range(found[0], found[0] + len(text)))
+        is_label = answer[start + len(text) :].lstrip("\"' ").startswith(("=", ":", "("))  # as in artist="..."
+        if label is not None and len(found) == 1 and not characters & taken and not is_label:
+            opening = answer[: label.start()] if opening is None else opening
+            copies.append(_Copy(text, found[0], start, (opening, label[0])))
+            taken |= characters
+            previous_end = start + len(text)
+        first = last
+    return copies
+
+
+def _occurrences(words: str, text: str) -> list[int]:
+    """Where `text` has these words, and not as a part of longer ones."""
+    starts = []
+    start = text.find(words)
+    while start >= 0:
+        neighbours = text[max(0, start - 1) : start] + text[start + len(words) :][:1]
+        if not _WORD.search(neighbours):
+            starts.append(start)
+        start = text.find(words, start + 1)
+    return starts
+
+
+def _replaced(text: str, edits: list[tuple[int, str, str]]) -> str:
+    """Each edit is a position, the text that is there, and the text to put in its place."""
+    for start, old, new in sorted(edits, reverse=True):
+        text = text[:start] + new + text[start + len(old) :]
+    return text

@@ -1,0 +1,156 @@
+"""The one loop of every conversion: weigh the units, choose which go, cut and refit, and heal.
+
+With no healing it has a single round, and keeps nothing on disk. With healing, each round's cut model is a checkpoint
+in a folder of its own. So a killed run goes on from the last of them, and Trainer never sees a model change its shape.
+"""
+
+import copy
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..aliases import Config, Model
+from ..checkpoint.loading import load_model
+from ..checkpoint.output import remove
+from ..checkpoint.saving import save_weights
+from ..configuration.model_shape import ModelShape
+from ..surgery.rebuilding import rebuild, unshare_weights
+from .cutting.growing import grown
+from .healing.training import Healing, trained_folder
+from .processes import first_process_first, is_first_process, wait_for_all
+from .sizing.goals import Goal
+from .streaming import WeightStore
+from .weighing.weighing import Weighing
+
+_MOST_ROUNDS = 8
+_ROUNDS_PER_E_FOLD = 3.2
+_SHARE_BETWEEN_CUTS = 0.1  # of all steps
+_SHARE_BEFORE_LAST_CUT = 0.5  # at most
+_EARLINESS = 1.5  # the first units are the cheapest to lose, and a model that is small early trains faster
+_SOURCES = "sources.json"
+
+
+@dataclass(frozen=True)
+class Round:
+    progress: float  # how much of the way to the goal its cut goes, on a log scale
+    steps: range  # of the healing that follows
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A model that was made from the source, and for each of its layers the index of the source's."""
+
+    model: Model
+    sources: list[int]
+
+
+def plan_rounds(steps: int, remaining_share: float) -> list[Round]:
+    """A deeper cut is made in more rounds. `remaining_share` is what is left of the part that is cut."""
+    count = min(_MOST_ROUNDS, max(1, math.ceil(-_ROUNDS_PER_E_FOLD * math.log(remaining_share))))
+    between = int(steps * min(_SHARE_BETWEEN_CUTS, _SHARE_BEFORE_LAST_CUT / max(1, count - 1)))
+    if not between:
+        count = 1
+    rounds = []
+    for index in range(count):
+        progress = 1 - (1 - (index + 1) / count) ** _EARLINESS
+        stop = steps if index == count - 1 else between * (index + 1)
+        rounds.append(Round(progress, range(between * index, stop)))
+    return rounds
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Takes `source` to its `goals`.
+
+    Args:
+        weigh: Makes the weighing of a model, for a round's number.
+        with_dwa: Gives a config the DWA that the result is to have.
+        seed: Fixes the units that are added.
+        work: Where the weights of grown blocks may wait.
+    """
+
+    source: Model
+    goals: Sequence[Goal]
+    weigh: Callable[[Model, int], Weighing]
+    with_dwa: Callable[[Config], Config]
+    seed: int
+    work: Path | None = None
+
+    def cut_once(self) -> Cut:
+        """The whole way, with no healing."""
+        return self._cut(self._start(), 0, progress=1.0)
+
+    def cut_and_heal(self, rounds: Sequence[Round], healing: Healing, folder: Path) -> None:
+        """Run the rounds that are not in `folder` yet. Every process calls this, and the first one cuts."""
+        folders = [_round_folder(folder, index) for index in range(len(rounds))]
+        done = [index for index, each in enumerate(folders) if each.exists()]
+        first = max(done, default=0)
+        is_first_healed = trained_folder(folders[first]).exists()
+        wait_for_all()  # all have seen the same folders before one changes them
+
+        for index in range(first, len(rounds)):
+            with first_process_first():
+                if is_first_process() and not folders[index].exists():
+                    before = self._start() if index == 0 else self.saved(folder, index - 1, healed=True)
+                    _save(self._cut(before, index, rounds[index].progress), folders[index])
+                    del before  # it maps the files that are removed next
+                    remove(_round_folder(folder, index - 1))
+            if index == first and is_first_healed:
+                continue
+            cut = self.saved(folder, index, healed=False)
+            self._announce(cut.model, index, rounds)
+            is_last = index == len(rounds) - 1
+            healing.train(unshare_weights(cut.model.float()), cut.sources, rounds[index].steps, is_last, folders[index])
+
+    def saved(self, folder: Path, index: int, healed: bool) -> Cut:
+        """The model of a round, before or after its healing."""
+        place = _round_folder(folder, index)
+        model = load_model(trained_folder(place) if healed else place)
+        model.name_or_path = self.source.name_or_path
+        model.generation_config = copy.deepcopy(self.source.generation_config)
+        return Cut(model, json.loads((place / _SOURCES).read_text()))
+
+    def _start(self) -> Cut:
+        return Cut(self.source, list(range(self.source.config.num_hidden_layers)))
+
+    def _cut(self, before: Cut, number: int, progress: float) -> Cut:
+        model = before.model
+        sources = before.sources
+        for goal in self.goals:
+            weighing = self.weigh(model, number)
+            shape = goal.shape(weighing, sources, progress)
+            model = weighing.cut(shape.within(ModelShape.of(model.config)))
+            del weighing  # with its statistics
+            torch.manual_seed(self.seed)
+            model = grown(model, shape, WeightStore(self.work))
+            sources = [sources[index] for index in shape.sources]
+        if progress >= 1:  # DWA belongs to the layers that stay, and trains with them
+            model = rebuild(model, self.with_dwa(model.config))
+        return Cut(model, sources)
+
+    def _announce(self, model: Model, index: int, rounds: Sequence[Round]) -> None:
+        if is_first_process():
+            left = rounds[-1].steps.stop - rounds[index].steps.start
+            print(
+                f"Round {index + 1} of {len(rounds)}: healing {model.num_parameters():,} parameters, "
+                f"with {left:,} steps left in all",
+                file=sys.stderr,
+            )
+
+
+def _round_folder(folder: Path, index: int) -> Path:
+    return folder / f"round-{index}"
+
+
+def _save(cut: Cut, folder: Path) -> None:
+    """`folder` appears only when it is whole."""
+    saving = folder.with_name("saving")
+    remove(saving)
+    save_weights(cut.model, saving)
+    (saving / _SOURCES).write_text(json.dumps(cut.sources))
+    saving.rename(folder)

@@ -1,0 +1,28 @@
+"""The hidden states that a cut model is compared with its source on."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..aliases import Model
+
+_MATCHED_DEPTHS = 6
+
+
+def matched_depths(layers: int) -> list[int]:
+    """A few depths, evenly spaced. The last is the full one."""
+    return sorted({math.ceil(layers * part / _MATCHED_DEPTHS) for part in range(1, _MATCHED_DEPTHS + 1)})
+
+
+def informed_positions(scored: torch.Tensor) -> torch.Tensor:
+    """Each row's positions up to its last scored one. What follows is padding, or leads to no answer."""
+    return scored.flip(1).cummax(1).values.flip(1)
+
+
+def run_with_states(model: Model, ids: torch.Tensor, depths: Sequence[int]) -> list[torch.Tensor]:
+    """The states at these depths, each `(batch, tokens, hidden)`. The last is the full depth's, after the norm."""
+    body = model.base_model
+    depth_pass = body.new_pass(depths[-1], keep=depths[:-1])
+    last = body(ids, depth_pass=depth_pass, use_cache=False).last_hidden_state
+    return [*(depth_pass.states[depth] for depth in depths[:-1]), last]

@@ -1,0 +1,99 @@
+"""Reads the rows of a task into a temporary file, with their answers marked."""
+
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..aliases import Config, Tokenizer
+from ..errors import TaperedError
+from .encoding import MOST_TURNS, Encoded, RowEncoder
+from .examples import IGNORED, Examples
+from .reading import Reading
+from .sources import Data, DataLike, explained
+from .template_options import fixed_options, reads, with_options
+from .templates import PromptMisfit
+from .tokens import check_vocabulary, token_limit, window_length
+
+DEFAULT_LENGTH = 2048
+_REASONING_SWITCHES = ("enable_thinking", "thinking")
+
+
+def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Config, seq_len: int | None) -> Examples:
+    """Read all of `data`. Rows of more than `seq_len` tokens are cut short, with a warning.
+
+    If the rows reason where the template's prompt does not, or the other way round, and the template has a switch for
+    that which nobody has set, it is set to suit them. The result's `reading.template_options` then has it.
+    """
+    if isinstance(data, Examples):
+        return data
+    longest = window_length(seq_len, config, DEFAULT_LENGTH)
+    fixed = fixed_options(tokenizer)
+    switches = [name for name in _REASONING_SWITCHES if reads(tokenizer, name)]
+    if not switches or switches[0] in fixed:
+        return _read(Data.of(data), tokenizer, config, longest)
+
+    data = Data.of(data).repeatable()
+    try:
+        return _read(data, tokenizer, config, longest)
+    except PromptMisfit:
+        for is_on in (True, False):
+            with contextlib.suppress(PromptMisfit):
+                return _read(data, with_options(tokenizer, {switches[0]: is_on}), config, longest)
+        raise
+
+
+def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> Examples:
+    reading = Reading(str(data), answers_only=True, template_options=fixed_options(tokenizer))
+    limit = token_limit(data)
+    lengths: list[int] = []
+    numbers: list[int] = []
+    is_whole: list[bool] = []
+    left_out = 0
+    with tempfile.TemporaryFile() as file:
+        for number, sequence in _sequences(data, RowEncoder(tokenizer, longest), reading):
+            check_vocabulary(sequence.ids, config.vocab_size)
+            if not reading.start:
+                reading.note_start(tokenizer.decode(sequence.ids))
+            if not any(sequence.is_answer[1:]):
+                left_out += 1
+                continue
+            labels = np.where(sequence.is_answer, sequence.ids, IGNORED)
+            file.write(np.stack([sequence.ids, labels], axis=1).astype(np.int32).tobytes())
+            lengths.append(len(sequence.ids))
+            numbers.append(number)
+            is_whole.append(sequence.is_whole)
+            reading.tokens += len(sequence.ids)
+            if reading.tokens >= limit:
+                reading.is_stopped = True
+                break
+        _report_cut_rows(data, is_whole, left_out, longest, config)
+        reading.show()
+        file.flush()
+        pairs = np.memmap(file, dtype=np.int32, mode="r", shape=(reading.tokens, 2))
+    sizes = np.array(lengths)
+    return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole), left_out, reading, np.array(numbers))
+
+
+def _sequences(data: Data, encoder: RowEncoder, reading: Reading) -> Iterator[tuple[int, Encoded]]:
+    """Each sequence, with a number that says which row it is of, and which of that row's it is."""
+    for part in data.parts():
+        encoded_rows = map(encoder.encode, part.answered_records(encoder.tokenizer, reading))
+        for sequences in explained(encoded_rows, str(part)):
+            yield from enumerate(sequences, start=reading.rows * MOST_TURNS)
+
+
+def _report_cut_rows(data: Data, is_whole: list[bool], left_out: int, longest: int, config: Config) -> None:
+    has_room = longest < config.max_position_embeddings
+    fix = "Raise --seq-len, or shorten them." if has_room else "The model has no more positions, so shorten them."
+    if not is_whole:
+        raise TaperedError(f"In no row of {data} does the answer start within {longest} tokens. {fix}")
+    cut = is_whole.count(False) + left_out
+    if cut:
+        warnings.warn(
+            f"{cut:,} of {len(is_whole) + left_out:,} rows of {data} are cut short at {longest} tokens. "
+            f"{left_out:,} of those lose their whole answer, and are left out. {fix}",
+            stacklevel=1,
+        )

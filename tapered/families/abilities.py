@@ -1,0 +1,54 @@
+"""What a model can lose besides neurons. A family that is not listed must show it on a tiny copy, when it is asked."""
+
+import copy
+import json
+from collections.abc import Callable
+
+from transformers import PreTrainedModel
+
+from ..aliases import Config
+from .configs import as_family_config, empty_layers, stock_causal_class
+from .detecting.block_checks import expect_blocks_can_be_shaped, expect_layers_can_go
+from .detecting.miniature import miniature_fields, random_model
+from .detecting.trials import seeded
+
+# Where one of these is set, a layer's index is part of what the model computes.
+_FIELDS_THAT_GO_BY_INDEX = ("dwa_period", "exit_lens", "exit_depth", "depth_sampler", "scale_attn_by_inverse_layer_idx")
+
+_verdicts: dict[str, bool] = {}
+
+
+def can_lose_layers(config: Config) -> bool:
+    """Whether the model without some layers computes what it does with those skipped.
+
+    It does not if anything goes by a layer's index, or if the layers differ in more than their shapes and windows.
+    """
+    if any(getattr(config, name, None) for name in _FIELDS_THAT_GO_BY_INDEX):
+        return False
+    kinds_of_layer = {tuple(layer.state_dict()) for layer in empty_layers(config.family, config.to_stock())}
+    if len(kinds_of_layer) > 1:
+        return False
+    # The copy keeps every layer, since a rule by index may have any period.
+    return config.family.kind == "listed" or _passes(expect_layers_can_go, config, keeps_layers=True)
+
+
+def can_shape_blocks(config: Config) -> bool:
+    """Whether each layer can have its own number of key-value heads, and can do without either of its blocks."""
+    if config.family.attention is None:
+        return False
+    return config.family.kind == "listed" or _passes(expect_blocks_can_be_shaped, config, keeps_layers=False)
+
+
+def _passes(check: Callable[[PreTrainedModel, Config], None], config: Config, keeps_layers: bool) -> bool:
+    family = config.family
+    fields = miniature_fields(config.to_stock(), keeps_layers=keeps_layers)
+    key = json.dumps([check.__name__, id(family), fields], sort_keys=True, default=str)
+    if key not in _verdicts:
+        try:
+            with seeded():
+                stock = random_model(stock_causal_class(family), family.stock_config()(**copy.deepcopy(fields)))
+                check(stock, as_family_config(stock.config, family))
+            _verdicts[key] = True
+        except Exception:  # a stock model can raise anything
+            _verdicts[key] = False
+    return _verdicts[key]
