@@ -31,7 +31,7 @@ def pruned_by_activation(folder: Path, width: int, windows: torch.Tensor) -> Any
 
     def add(layer: Experts, energy: torch.Tensor, _: Any, args: tuple[torch.Tensor, ...]) -> None:
         tokens, chosen, gates = args
-        for index, expert in enumerate(layer.each()):
+        for index, expert in enumerate(layer.parts):
             rows, place = (chosen == index).nonzero().T
             energy[index] += (expert.mlp.activations(tokens[rows]) * gates[rows, place, None]).square().sum(0)
 

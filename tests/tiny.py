@@ -4,7 +4,7 @@ import json
 import random
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import tapered
@@ -14,6 +14,7 @@ __all__ = ["FAMILIES"]
 
 VOCAB, LAYERS = 320, 6
 WIDTHS = [96, 80, 64, 64, 48, 32]
+BLOCKS = {"shape": {"widths": [96, 0, 64, 0, 64, 32], "kv_heads": [1, 2, 0, 0, 0, 1]}}  # for `tapered_model`
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -88,9 +89,10 @@ def stock_model(family="llama", **overrides):
     return model
 
 
-def tapered_model(family="llama", dwa="2x1", depth_sampler="uniform", exit_lens=False, **overrides):
+def tapered_model(family="llama", dwa="2x1", depth_sampler="uniform", exit_lens=False, shape=None, **overrides):
     """Uneven widths, with DWA and lens weights far from the identity."""
-    config = tapered.taper(stock_config(family, **overrides), widths=WIDTHS, dwa=dwa, depth_sampler=depth_sampler)
+    shape = shape or {"widths": WIDTHS}
+    config = tapered.taper(stock_config(family, **overrides), **shape, dwa=dwa, depth_sampler=depth_sampler)
     config.exit_lens = exit_lens
     model = AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
@@ -205,6 +207,21 @@ def tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )
+
+
+def sentencepiece_tokenizer(scheme="first"):
+    """As Llama 2's. With the scheme "always" it is a legacy one, which puts a space after each special token too."""
+    backend = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.train_from_iterator(story(99).splitlines(), trainers.BpeTrainer(vocab_size=60, show_progress=False))
+    learned = json.loads(backend.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    backend.model = models.BPE(vocabulary, list(map(tuple, learned["merges"])), byte_fallback=True, unk_token="<unk>")
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 
 def trained_model(family="llama", steps=120):

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import ModelCard
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -253,5 +254,8 @@ def test_the_lens_improves_every_exit_and_leaves_full_depth(source, text_file):
     stock, ids = tapered.convert(source, "uniform"), held_out_ids()
     model = tapered.convert(source, "uniform", exit_lens=True, data=text_file, **SMALL | {"samples": 128})
     assert torch.equal(model(ids).logits, stock(ids).logits)
-    for depth in range(1, tiny.LAYERS - 1):
-        assert model(ids, labels=ids, exit_depth=depth).loss < stock(ids, labels=ids, exit_depth=depth).loss
+    predictions = stock(ids).logits.flatten(0, 1).softmax(-1)
+    for depth in range(1, tiny.LAYERS):
+        # A lens is fitted to the full model's predictions, which the last early exit may beat on the labels.
+        with_lens, without = (m(ids, exit_depth=depth).logits.flatten(0, 1) for m in (model, stock))
+        assert cross_entropy(with_lens, predictions) < cross_entropy(without, predictions)

@@ -9,9 +9,8 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on PATH")
@@ -50,6 +49,8 @@ def test_a_stock_export_has_the_exits_logits(family, ids, depth, tmp_path):
         ("rwkv", {}, "gguf", "not rwkv"),
         ("gemma", {}, "decilm", "vllm serve"),
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 5}, "gguf", "in this order"),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 6}, "mlx", "no layer with full attention"),
+        ("llama", {"shape": {"kv_heads": [3, 2, 2, 2, 2, 2]}}, "transformers", "a layer here has more"),
         ("mistral", {}, "mlx", "sliding-window"),
         ("mistral", {}, "gguf", "sliding-window"),
         ("llama", {"hidden_act": "relu"}, "gguf", "activation"),
@@ -59,6 +60,15 @@ def test_a_stock_export_has_the_exits_logits(family, ids, depth, tmp_path):
 def test_what_a_format_cannot_hold_is_refused(family, options, kind, cause, tmp_path):
     save(tmp_path / "in", family, **options)
     assert cause in commands.refuse(tmp_path, "export", tmp_path / "in", tmp_path / "out", "--format", kind)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text", "starcoder2", "phi"])
+def test_a_stock_export_pads_heads_and_missing_blocks(family, ids, tmp_path):
+    model = save(tmp_path / "in", family, **tiny.BLOCKS)
+    printed = commands.succeed("export", tmp_path / "in", tmp_path / "out")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_close(stock(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
+    assert stock.config.model_type == family and f"-> {stock.num_parameters():,} parameters" in printed
 
 
 def test_gguf_has_the_real_widths_and_the_template(tmp_path):
@@ -73,14 +83,9 @@ def test_gguf_has_the_real_widths_and_the_template(tmp_path):
 
 
 def sentencepiece_tokenizer():
-    backend = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.train_from_iterator(tiny.story(99).splitlines(), trainers.BpeTrainer(vocab_size=60, show_progress=False))
-    spec = json.loads(backend.to_str())["model"]
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *spec["vocab"]]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    backend.model = models.BPE(vocabulary, list(map(tuple, spec["merges"])), byte_fallback=True, unk_token="<unk>")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    tokenizer = tiny.sentencepiece_tokenizer()
+    tokenizer.add_bos_token = False  # llama-perplexity would put it at the start of each window
+    return tokenizer
 
 
 @needs_llama_cpp
@@ -106,6 +111,9 @@ def sentencepiece_tokenizer():
         ("cohere", {"exit_lens": False}, tiny.tokenizer),
         *((family, {}, tiny.tokenizer) for family in ("granite", "smollm3", "olmo3", "starcoder2", "gpt_neox", "gpt2")),
         ("qwen3", {"tie_word_embeddings": True, "exit_lens": False, "head_dim": 16}, tiny.tokenizer),
+        *((family, tiny.BLOCKS, tiny.tokenizer) for family in ("llama", "qwen2", "phi3", "gemma3_text")),
+        ("llama", {"shape": {"kv_heads": [0, 3, 1, 0, 2, 2]}, "attention_bias": True}, tiny.tokenizer),
+        ("qwen3", tiny.BLOCKS | {"tie_word_embeddings": True, "exit_lens": False}, tiny.tokenizer),
     ],
 )
 def test_llama_cpp_gives_the_same_tokens_and_probabilities(family, options, make_tokenizer, tmp_path):
@@ -190,3 +198,11 @@ def test_gemmas_runs_of_spaces_are_spaces_and_its_picture_token_may_lack_an_embe
     save(tmp_path / "in", "gemma3_text", tokenizer, vocab_size=size)
     commands.succeed("export", tmp_path / "in", tmp_path / "out.gguf")
     assert gguf.GGUFReader(tmp_path / "out.gguf").fields["tokenizer.ggml.tokens"].contents()[size - 1 :] == ["    "]
+
+
+def test_a_full_disk_is_named_as_the_cause(source, tmp_path, monkeypatch):
+    def write_part(writer, array):
+        raise OSError("20480 requested and 4096 written")  # as numpy says it
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", write_part)
+    assert "disk is full" in commands.refuse(tmp_path, "export", source, tmp_path / "a.gguf")

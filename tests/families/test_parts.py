@@ -83,7 +83,7 @@ def test_a_silenced_block_takes_its_norms_with_it_and_no_others(name, ids):
             {"num_key_value_heads": 4},
             False,
             False,
-        ),  # each layer's attention has a constant that goes by its index
+        ),  # a constant goes by the layer's index
     ],
 )
 def test_a_detected_family_may_lose_only_what_its_tiny_copy_can(name, settings, loses_layers, shapes_blocks):

@@ -28,10 +28,12 @@ def test_generate_batch_writes_what_generate_does(family, configured, asked):
     model.config.exit_depth = configured
     settings = GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
     limits = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+    seen = set()
+    model.model.register_forward_pre_hook(lambda *_: seen.add(model.config.exit_depth))
     answers = model.generate_batch(prompts, settings, limits, exit_depth=asked).values()
     alone = [model.generate(torch.tensor([ids]), max_new_tokens=5, exit_depth=asked)[0, len(ids) :] for ids in prompts]
     assert [answer.generated_tokens for answer in answers] == [ids.tolist() for ids in alone]
-    assert model.config.exit_depth == configured
+    assert seen == {configured}  # other threads share the config
 
 
 def test_transformers_serve_answers_with_dwa_and_an_exit_without_the_package(tmp_path):

@@ -50,6 +50,7 @@ def test_a_type_that_cannot_be_made_is_refused_at_once(source, tmp_path, monkeyp
     monkeypatch.setenv("PATH", "")
     assert "such as Q8_0" in commands.refuse(tmp_path, "export", source, tmp_path / "a.gguf", "--quantize", "int4")
     assert "llama-quantize" in commands.refuse(tmp_path, "export", source, tmp_path / "a.gguf", "--quantize", "Q4_K_M")
+    assert "importance" in commands.refuse(tmp_path, "export", source, tmp_path / "a.gguf", "--quantize", "IQ2_XXS")
     assert "for GGUF" in commands.refuse(tmp_path, "export", source, tmp_path / "out", "--quantize", "Q8_0")
 
 

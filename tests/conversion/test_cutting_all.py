@@ -1,0 +1,166 @@
+"""`--cut`: attention, whole blocks and the vocabulary."""
+
+import json
+import random
+import re
+import shutil
+
+import commands
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+import tapered
+from tapered.conversion.corpora.varying import Variations
+from tapered.data import read_task_rows
+from tapered.surgery.vocabulary import Vocabulary, with_tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
+SEEN = "The cat went to the barn"
+
+
+@pytest.mark.slow
+def test_a_model_with_every_kind_cut_answers_as_its_source_does(tuned, rows_file, tmp_path):
+    options = ["--size", 0.45, "--cut", "all", "--multiple-of", 8, "--data", rows_file, "--answers-only"]
+    report = json.loads(
+        commands.succeed("convert", tuned, tmp_path / "out", *options, "--heal-tokens", 30000, "--json")
+    )
+    small, source = (AutoModelForCausalLM.from_pretrained(name) for name in (tmp_path / "out", tuned))
+    assert 0.42 < small.num_parameters() / source.num_parameters() <= 0.45
+    assert sum(small.config.kv_heads_per_layer) < 12 and small.config.vocab_size < tiny.VOCAB
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == small.config.vocab_size
+
+    test = tiny.requests(100, seed=1)
+    before, after = (tapered.evaluate(name, test, answers_only=True) for name in (tuned, tmp_path / "out"))
+    assert after.exact_match >= 0.97 * before.exact_match > 0.8 and report["exact_match"]["healed"] > 0.8
+
+
+@pytest.mark.parametrize("cut", ["mlp", "attention", "layers", "vocabulary", "mlp,layers"])
+def test_only_the_kinds_that_are_named_go(cut, source, text_file):
+    size = 0.97 if cut == "vocabulary" else 0.87
+    model = tapered.convert(source, size=size, cut=cut, data=text_file, samples=8, seq_len=32)
+    config, plan = model.config, model.conversion_report.plan
+    lost = {
+        "mlp": min(config.widths) < 64,
+        "attention": config.kv_heads_per_layer is not None,
+        "layers": config.num_hidden_layers < 6,
+        "vocabulary": config.vocab_size < tiny.VOCAB,
+    }
+    assert {kind for kind, is_lost in lost.items() if is_lost} <= set(cut.split(","))
+    assert size - 0.13 < model.num_parameters() / plan.parameters_before <= size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2", "gpt2", "rwkv", "phi", "mixtral"])
+def test_all_is_what_the_family_allows(family, ids, tmp_path):
+    stock = tiny.mixture(family) if family == "mixtral" else tiny.stock_model(family)
+    stock.save_pretrained(tmp_path / "in")
+    tiny.tokenizer().save_pretrained(tmp_path / "in")
+    can_cut = tapered.plan(tmp_path / "in").can_cut
+    assert ("attention" in can_cut, "layers" in can_cut) == (family not in ("gpt2", "rwkv"), family != "rwkv")
+    options = {"size": 0.85, "cut": "all", "multiple_of": 8, "samples": 4, "seq_len": 16, "heal_tokens": 100}
+    tapered.convert_checkpoint(tmp_path / "in", tmp_path / "out", **options)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert model.num_parameters() <= 0.85 * stock.num_parameters() and model(ids % 200).logits.isfinite().all()
+
+
+def test_the_smallest_size_that_is_named_can_be_reached(source, text_file, tmp_path):
+    options = ["--cut", "all", "--data", text_file, "--samples", 4, "--seq-len", 16]
+    message = commands.refuse(tmp_path, "convert", source, tmp_path / "out", "--size", 0.01, *options)
+    smallest = re.search(r"smallest possible with --cut \S+ is (0\.\d+)", message)[1]
+    commands.succeed("convert", source, tmp_path / "out", "--size", smallest, *options)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.num_hidden_layers == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("llama", "--cut all", "Give --size too"),
+        ("llama", "--size 0.8 --cut heads", "Give all, or a list of: mlp, attention, layers, vocabulary"),
+        ("llama", "--size 0.8 --cut all --schedule linear", "finds its own shape"),
+        ("llama", "--size 0.8 --cut vocabulary", "cannot be trimmed"),
+        ("gpt2", "--size 0.8 --cut attention", "cannot lose attention"),
+    ],
+)
+def test_a_cut_that_cannot_be_made_is_refused(family, options, cause, tmp_path):
+    tiny.stock_model(family).save_pretrained(tmp_path / "in")
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(99)}, unk_token="0"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2").save_pretrained(tmp_path / "in")
+    assert cause in commands.refuse(tmp_path, "convert", tmp_path / "in", tmp_path / "out", *options.split())
+
+
+def trimmed(tokenizer):
+    """The source's backend, the one trimmed to the tokens of `SEEN`, and the old id of each new token."""
+    vocabulary = Vocabulary(json.loads(tokenizer.backend_tokenizer.to_str()))
+    kept = sorted(vocabulary.choose(vocabulary.required(), tokenizer(SEEN).input_ids, count=9999))
+    spec = vocabulary.trimmed({old: new for new, old in enumerate(kept)})
+    return tokenizer.backend_tokenizer, Tokenizer.from_str(json.dumps(spec)), kept
+
+
+TRIMMED = {"bytes": trimmed(tiny.tokenizer()), "sentencepiece": trimmed(tiny.sentencepiece_tokenizer())}
+
+
+@given(st.sampled_from(sorted(TRIMMED)), st.lists(st.text(max_size=4) | st.sampled_from(tiny.story(9).split())))
+def test_a_trimmed_tokenizer_encodes_any_text_and_splits_its_own_as_before(kind, pieces):
+    source, small, kept = TRIMMED[kind]
+    assert small.get_vocab_size() == len(kept) < source.get_vocab_size() - 20
+    assert [kept[token] for token in small.encode(SEEN).ids] == source.encode(SEEN).ids
+    text = " ".join(pieces)
+    assert small.decode(small.encode(text).ids) == source.decode(source.encode(text).ids)
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("llama", False), ("phi", False)])
+def test_a_trimmed_model_gives_the_kept_tokens_their_logits(family, tied):
+    model, kept = tapered.convert(tiny.stock_model(family, tie_word_embeddings=tied), "keep"), [0, 1, 2, 9, 40, 300]
+    model.generation_config.eos_token_id = [2, 300]
+    small, ids = with_tokens(model, kept), torch.tensor([[1, 5, 3, 4]])
+    assert_close(small(ids).logits, model(torch.tensor(kept)[ids]).logits[..., kept])
+    assert small.generation_config.eos_token_id == [2, 5]
+    assert (small.lm_head.weight is small.get_input_embeddings().weight) == tied
+
+
+def test_tokens_that_move_are_renumbered_in_every_file(rows_file, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<end>", "bos_token": "<start>", "pad_token": "<fill>"})
+    tokenizer.add_bos_token = True
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    tiny.stock_model(vocab_size=len(tokenizer), **ids).save_pretrained(tmp_path / "in")
+    tokenizer.save_pretrained(tmp_path / "in")
+    shutil.copy(tmp_path / "in/tokenizer.json", tmp_path / "in/vocab.json")
+    options = ["--size", 0.98, "--cut", "vocabulary", "--data", rows_file, "--answers-only"]
+    commands.succeed("convert", tmp_path / "in", tmp_path / "out", *options)
+
+    small, model = (
+        AutoTokenizer.from_pretrained(tmp_path / "out"),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+    )
+    for name, old in ids.items():
+        assert getattr(small, name) == getattr(model.config, name) == getattr(model.generation_config, name) < old
+    assert small.decode(small("naïve owls").input_ids) == "<start>naïve owls"
+    assert small.chat_template == tokenizer.chat_template and not (tmp_path / "out/vocab.json").exists()
+
+
+def test_variations_exchange_what_is_copied_and_nothing_else():
+    rng, tokenizer = random.Random(0), tiny.tokenizer()
+    animals, places = ["cat", "dog", "snowy owl", "cow"], ["barn", "old mill", "hill"]
+    pairs = [(rng.choice(animals), rng.choice(places)) for _ in range(20)]
+    rows = [{"prompt": f"Send the {a} to the {p}\n", "completion": f'Move(who="{a}", to="{p}")'} for a, p in pairs]
+    rows += [{"prompt": f"What does a {a} eat?\n", "completion": f"A {a} eats {len(a) * a[0]}"} for a in animals]
+    variations = Variations(read_task_rows(rows, tokenizer, tiny.stock_config(), None), tokenizer, 128)
+
+    made = set()
+    for seed in range(60):
+        row = variations.of(0, np.random.default_rng(seed))
+        prompt, answer = (tokenizer.decode(row["input_ids"][part]) for part in (row["labels"] < 0, row["labels"] >= 0))
+        animal, place = re.fullmatch(r"Send the (.+) to the (.+)\n", prompt).groups()
+        assert answer == f'Move(who="{animal}", to="{place}")</s>' and animal in animals and place in places
+        made.add(prompt)
+    assert len(made) > 8
+    # There the rest of the answer depends on the copied word, so exchanging that would teach a falsehood.
+    assert variations.of(21, np.random.default_rng(0)) is None
