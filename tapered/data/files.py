@@ -149,10 +149,21 @@ def _parse_json(text: str, first_line: int) -> Any:
 
 
 def _rows_of_document(document: Any) -> list[Any]:
-    if isinstance(document, dict):  # one row, or a wrapper such as {"data": [{...}, {...}]}
-        lists = [value for value in document.values() if isinstance(value, list) and value]
-        if len(lists) == 1 and isinstance(lists[0][0], dict) and not is_chat(lists[0]):
-            beside = {name.casefold(): value for name, value in document.items() if value is not lists[0]}
-            is_row = known_shapes(beside, False) or lists[0][0].keys() == {"type", "text"}  # or content in parts
-            return [document] if is_row else lists[0]
+    if isinstance(document, dict):
+        return _wrapped_rows(document) or [document]
     return document if isinstance(document, list) and not is_chat(document) else [document]
+
+
+def _wrapped_rows(document: Row) -> list[Any]:
+    """The rows in a wrapper such as {"data": [{...}, {...}]}, or none if the document is itself a row."""
+    lists = [value for value in document.values() if isinstance(value, list) and value]
+    if len(lists) != 1 or not isinstance(lists[0][0], dict) or is_chat(lists[0]):
+        return []
+    rows = lists[0]
+    if rows[0].keys() == {"type", "text"}:  # content in parts
+        return []
+    columns = {name.casefold(): value for name, value in document.items()}
+    for shape in known_shapes(columns, needs_answer=False):
+        if any(columns[name] is not rows for name in shape):
+            return []
+    return rows

@@ -19,7 +19,7 @@ _UNMISTAKABLE_LENGTH = 32
 
 
 class PromptMisfit(TaperedError):
-    """The template opens the assistant's turn in one way for a request, and writes this answer in another."""
+    """The answer reasons where the template's prompt does not, or the other way round. A switch may mend that."""
 
 
 class ChatTemplate:
@@ -172,4 +172,5 @@ def _holds(rendered: str, text: str) -> bool:
 
 
 def _left_out(what: str) -> TaperedError:
-    return TaperedError(f"would lose its {what} in this chat template. Use a model whose template keeps that.")
+    kind = PromptMisfit if what == "reasoning" else TaperedError
+    return kind(f"would lose its {what} in this chat template. Use a model whose template keeps that.")

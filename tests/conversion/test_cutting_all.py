@@ -59,7 +59,7 @@ def test_only_the_kinds_that_are_named_go(cut, source, text_file):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2", "gpt2", "rwkv", "phi", "mixtral"])
 def test_all_is_what_the_family_allows(family, ids, tmp_path):
-    stock = tiny.mixture(family) if family == "mixtral" else tiny.stock_model(family)
+    stock = tiny.mixture(family) if family == "mixtral" else tiny.stock_model(family, vocab_size=328)
     stock.save_pretrained(tmp_path / "in")
     tiny.tokenizer().save_pretrained(tmp_path / "in")
     can_cut = tapered.plan(tmp_path / "in").can_cut

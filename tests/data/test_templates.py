@@ -138,7 +138,9 @@ def test_every_template_of_trl_gives_the_served_prompt_and_its_own_answer(name):
             written = tokenizer.decode(answer)
             if written not in whole:  # the template has no end of turn, so the tokenizer's is added
                 written = written.removesuffix("</s>")
-            assert written in whole and not re.search(r"\w{2}", MARKUP.sub("", whole.rpartition(written)[2])), kind
+            assert written in whole, kind
+            rest = whole.rpartition(written)[2]  # some templates always open another turn
+            assert asked.endswith(rest) or not re.search(r"\w{2}", MARKUP.sub("", rest)), kind
             assert tokenizer.added_tokens_decoder[answer[-1]].special, kind
             assert (asked + written).count("</think>") <= whole.count("</think>") + asked.endswith("</think>"), kind
             learned += written

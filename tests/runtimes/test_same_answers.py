@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tapered
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*positions leave room")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on PATH")
 TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
 ASKING = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -84,7 +85,8 @@ def card_answer(folder, prompt, capsys):
 def test_every_way_to_ask_gets_the_same_answers(kind, tmp_path, capsys):
     make_tokenizer, is_chat = TOKENIZERS[kind]
     shaped = as_chat if is_chat else dict
-    tuned = train(save(tmp_path / "x-phi3", make_tokenizer()), tmp_path / "half", [*map(shaped, tiny.requests(400))])
+    rows = [*map(shaped, tiny.requests(400))]
+    tuned = train(save(tmp_path / "x-phi3", make_tokenizer()), tmp_path / "half", rows, 200, learning_rate=5e-3)
     test = tiny.requests(8, seed=1)
     for row in test[:2]:
         row["completion"] = " hens"  # which it never learned
@@ -151,7 +153,7 @@ def test_lora_teaches_chat_tokens_that_the_base_cannot_tell_apart(tied, tmp_path
     model.save_pretrained(tmp_path / "in")
     tokenizer.save_pretrained(tmp_path / "in")
     rows = [as_chat(row) for row in tiny.requests(200)]
-    tuned = train(tmp_path / "in", tmp_path / "out", rows, lora=True)
+    tuned = train(tmp_path / "in", tmp_path / "out", rows, 160, lora=True)
     assert tapered.evaluate(tuned, rows[:16], answers_only=True).exact_match > 0.8
     head = AutoModelForCausalLM.from_pretrained(tuned).lm_head.weight
     assert torch.equal(head[: tiny.VOCAB], model.lm_head.weight[: tiny.VOCAB])

@@ -113,7 +113,7 @@ class Budget:
         A mild cut keeps most tokens, since it does not need their room. A deep one keeps only the useful ones.
         """
         mild = math.ceil(self.size**2 * self.source.vocab_size)
-        affordable = int(_MOST_VOCABULARY_SHARE * self.parameters / self.token_price)
+        affordable = self.fewest_tokens + int(_MOST_VOCABULARY_SHARE * self.parameters / self.token_price)
         count = max(mild, min(useful, affordable))
         most = (self.parameters - self._least_beside_tokens) // self.token_price
         enough_alone = (self.parameters - self._beside_tokens) // self.token_price
