@@ -1,5 +1,6 @@
 import ast
 import dataclasses
+import graphlib
 import inspect
 import re
 import sys
@@ -17,7 +18,7 @@ from tapered.conversion.options import ConvertOptions, Options
 PACKAGE = Path(__file__).parents[1] / "tapered"
 # The table in docs/internals.md. A part may import its own row and those before it.
 ROWS = [
-    {"importing"},
+    {"importing", "global_effects"},
     {"modeling"},
     {"aliases", "errors", "devices", "progress"},
     {"families"},
@@ -42,6 +43,28 @@ def test_imports_run_one_way(part):
             if isinstance(node, ast.ImportFrom) and node.level == levels_to_package and node.module:
                 imported.add(node.module.partition(".")[0])
     assert {other for other in imported if ROW_OF[other] > ROW_OF[part]} == set()
+
+
+def imported_files(file):
+    """The package's files that a file imports, at its top or inside a function."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            named = [module / f"{alias.name}.py" for alias in node.names]
+            if all(path.exists() for path in named):
+                yield from named
+            else:
+                yield module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imports = {file: set(imported_files(file)) for file in PACKAGE.rglob("*.py")}
+    assert PACKAGE / "conversion/loop.py" in imports[PACKAGE / "conversion/pipeline.py"]
+    graphlib.TopologicalSorter(imports).prepare()  # which names any circle
+
+
+def test_no_file_switches_the_formatter_off():
+    assert [file for file in PACKAGE.rglob("*.py") if "# fmt:" in file.read_text(encoding="utf-8")] == []
 
 
 def test_a_checkpoint_ships_its_own_family_alone_as_class_statements(family, tmp_path):

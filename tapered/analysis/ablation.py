@@ -34,7 +34,8 @@ def fit_residual_scales(
     A scale moves by at most `steps / 40`, so the default shows the direction, and a few hundred steps the optimum.
     """
     check_count("The number of examples", len(examples), low=4)
-    held_out, fitted = examples[::4], [example for index, example in enumerate(examples) if index % 4]
+    held_out = examples[::4]
+    fitted = [example for index, example in enumerate(examples) if index % 4]
     generator = torch.Generator().manual_seed(seed)
     with Subject(model) as subject:
         scales = torch.ones(len(subject.layers), requires_grad=True)
@@ -44,7 +45,8 @@ def fit_residual_scales(
 
         for index, layer in enumerate(subject.layers):
             subject.after(layer, functools.partial(scale, index))
-        before, optimizer = _mean_loss(subject, held_out, batch_size), torch.optim.Adam([scales])
+        before = _mean_loss(subject, held_out, batch_size)
+        optimizer = torch.optim.Adam([scales])
         for step in progress("Fitting scales", range(check_count("steps", steps)), delay=5, leave=False):
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             drawn = [fitted[i] for i in torch.randperm(len(fitted), generator=generator)[:_STEP_EXAMPLES]]
@@ -60,7 +62,8 @@ def fit_residual_scales(
 def mlp_slack(model: PreTrainedModel, examples: Sequence[Example], batch_size: int = 16) -> list[float]:
     """The nats that the loss rises when one layer's MLP is removed, for each layer. A low figure means slack."""
     with Subject(model) as subject:
-        whole, rises = _mean_loss(subject, examples, batch_size), []
+        whole = _mean_loss(subject, examples, batch_size)
+        rises = []
         for index in progress("Removing each MLP", range(len(subject.layers)), delay=5, leave=False):
             with subject.after(subject.mlp(index), lambda _, output: torch.zeros_like(output)):
                 rises.append(_mean_loss(subject, examples, batch_size) - whole)

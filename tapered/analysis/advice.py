@@ -71,7 +71,8 @@ def _cheapest_exit(results: dict[str, Any]) -> Advice:
 
 
 def _exit_under_shift(results: dict[str, Any]) -> Advice:
-    title, shifted = "The best exit under shift", results["ood"]
+    title = "The best exit under shift"
+    shifted = results["ood"]
     if shifted is None:
         return Advice(title, "Not measured. Give --ood-data: text of a kind that the model was not tuned for.")
     losses = shifted["exit_loss"]
@@ -79,7 +80,8 @@ def _exit_under_shift(results: dict[str, Any]) -> Advice:
     depth = min(usable, key=lambda depth: losses[depth - 1])
     if depth == len(losses):
         return Advice(title, f"Full depth is the best on the shifted data too, at {losses[-1]:.3f} nats.")
-    gain, error = losses[-1] - losses[depth - 1], shifted["added_loss_error"][depth - 1]
+    gain = losses[-1] - losses[depth - 1]
+    error = shifted["added_loss_error"][depth - 1]
     doubt = " That is within the noise." if gain < 2 * error else ""
     text = f"On the shifted data, depth {depth} beats full depth by {gain:.3f} ± {error:.3f} nats.{doubt}"
     return Advice(title, text, _use_exit(results, depth))

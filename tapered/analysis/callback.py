@@ -19,7 +19,9 @@ class InformationCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: Trainer, examples: Sequence[Example], every: int = 100, readout: str = "raw") -> None:
-        self.trainer, self.examples, self.readout = trainer, examples, readout
+        self.trainer = trainer
+        self.examples = examples
+        self.readout = readout
         self.every = check_count("every", every)
 
     def on_train_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:

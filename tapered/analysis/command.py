@@ -171,7 +171,8 @@ def _measure_data(model: Model, sample: _Sample, readout: str, seed: int, step: 
     examples = sample.examples
     states = step(collect_states, model, examples)
     profile = step(information_profile, model, states, readout, seed)
-    scores, (probe, majority) = step(exit_scores, model, states), step(probe_accuracy, states)
+    scores = step(exit_scores, model, states)
+    (probe, majority) = step(probe_accuracy, states)
     return {
         "data": str(sample.data),
         "is_task": sample.rows is not None,

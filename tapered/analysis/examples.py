@@ -75,15 +75,18 @@ def read_examples(
     Rows with `prompt` and `answer` columns are taken as they are, with prompts cut on the left to `seq_len`. A
     `signal` column lists the `[start, end]` character spans to mark. Anything else is running text, in windows.
     """
-    data, samples = Data.of(data), check_count("samples", samples, MIN_PROFILE_ROWS, MAX_PROFILE_ROWS)
+    data = Data.of(data)
+    samples = check_count("samples", samples, MIN_PROFILE_ROWS, MAX_PROFILE_ROWS)
     columns = pair_columns(data)
     if columns is None:
-        length, tokens = window_length(seq_len, config, _TEXT_TOKENS), tokenize(data, tokenizer, config.vocab_size)
+        length = window_length(seq_len, config, _TEXT_TOKENS)
+        tokens = tokenize(data, tokenizer, config.vocab_size)
         split = length - min(_ANSWER_TOKENS, length // 2)
         windows = [tokens.window(start, length).tolist() for start in tokens.spread(samples, length)]
         examples = [Example(window[:split], window[split:]) for window in windows]
     else:
-        rows, length = _sample(data.rows(columns), samples, seed), window_length(seq_len, config)
+        rows = _sample(data.rows(columns), samples, seed)
+        length = window_length(seq_len, config)
         encoder = RowEncoder(tokenizer, _MOST_CHARACTERS_PER_TOKEN * length)
         examples = [_from_row(row, columns, encoder) for row in rows]
         cut = sum(len(example.prompt) + len(example.answer) > length for example in examples)
@@ -132,7 +135,8 @@ def pair_columns(data: Data) -> tuple[str, str] | None:
 
 def _sample(rows: Iterator[dict[str, Any]], count: int, seed: int) -> list[dict[str, Any]]:
     """A uniform sample in one pass, holding no more than `count` rows."""
-    rng, kept = random.Random(seed), list(itertools.islice(rows, count))
+    rng = random.Random(seed)
+    kept = list(itertools.islice(rows, count))
     for seen, row in enumerate(rows, count + 1):
         slot = rng.randrange(seen)
         if slot < count:

@@ -30,7 +30,8 @@ def exit_scores(model: PreTrainedModel, states: States) -> ExitScores:
     with Subject(model) as subject:
         for depth, state in enumerate(states.raw[1:], 1):
             for rows in torch.arange(len(state)).split(_ROWS):
-                logits, targets = subject.exit_logits(state[rows], depth), states.targets[rows].to(subject.device)
+                logits = subject.exit_logits(state[rows], depth)
+                targets = states.targets[rows].to(subject.device)
                 losses[depth - 1, rows] = nn.functional.cross_entropy(logits, targets, reduction="none").cpu()
                 hits[depth - 1, rows] = (logits.max(-1).indices == targets).float().cpu()
     added = losses - losses[-1]
@@ -48,10 +49,12 @@ def probe_accuracy(states: States) -> tuple[list[float], float]:
 
     Each half of the examples is scored by a probe that was fitted on the other half.
     """
-    hits, guessed = torch.zeros(len(states.raw) - 1), 0
+    hits = torch.zeros(len(states.raw) - 1)
+    guessed = 0
     for held_out in (states.example % 2 == 0, states.example % 2 == 1):
         classes, labels = states.targets[~held_out].unique(return_inverse=True)
-        one_hot, truth = nn.functional.one_hot(labels).double(), states.targets[held_out]
+        one_hot = nn.functional.one_hot(labels).double()
+        truth = states.targets[held_out]
         prior = one_hot.mean(0)
         guessed += int((classes[prior.argmax()] == truth).sum())
         for index, state in enumerate(states.raw[1:]):

@@ -20,7 +20,8 @@ def predictive_information(z: torch.Tensor, y: torch.Tensor) -> float:
     independent data.
     """
     _check(z, y, low=2, high=MAX_ROWS)
-    z_kernel, y_kernel = _kernel(z), _kernel(y)
+    z_kernel = _kernel(z)
+    y_kernel = _kernel(y)
     return _information(z_kernel, y_kernel).item()
 
 
@@ -40,12 +41,15 @@ def profile(states: torch.Tensor, targets: torch.Tensor, seed: int = 0) -> Profi
     """I(states[k]; targets) for each depth of `states`, which is `(depths, n, features)`."""
     for state in states:
         _check(state, targets, MIN_PROFILE_ROWS, MAX_PROFILE_ROWS)
-    generator, n = torch.Generator().manual_seed(seed), len(targets)
+    generator = torch.Generator().manual_seed(seed)
+    n = len(targets)
     orders = torch.stack([torch.randperm(n, generator=generator) for _ in range(_RESAMPLES)])
     # Halves and not bootstrap samples, whose repeated rows would look like information. A half drawn without
     # replacement varies about as much as the whole sample would.
-    halves, y = orders[:, : n // 2], _kernel(targets)
-    y_entropy, rows = _entropy(y), []
+    halves = orders[:, : n // 2]
+    y = _kernel(targets)
+    y_entropy = _entropy(y)
+    rows = []
     for z in map(_kernel, states):
         shuffled = _entropy(z) + y_entropy - _entropy(z * _select(y, orders))
         rows.append((_information(z, y), _information(_select(z, halves), _select(y, halves)), shuffled))

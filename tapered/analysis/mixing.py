@@ -17,7 +17,8 @@ from .subject import Subject
 def novelty(model: PreTrainedModel, examples: Sequence[Example], batch_size: int = 16) -> dict[str, list[float]]:
     """For each layer, with input h: the mean cosine between h and the "block" update, and the "mlp" update."""
     with Subject(model) as subject:
-        totals, count = torch.zeros(2, len(subject.layers), dtype=torch.float64), 0
+        totals = torch.zeros(2, len(subject.layers), dtype=torch.float64)
+        count = 0
         mlp_outputs: list[torch.Tensor] = []
 
         def measure(index: int, state: torch.Tensor, output: torch.Tensor) -> None:
@@ -49,7 +50,8 @@ def signal_attention(model: PreTrainedModel, examples: Sequence[Example]) -> lis
         attending = [index for index, kind in enumerate(kinds) if kind != "linear_attention"]
         if not hasattr(config, "num_attention_heads") or not attending:
             return [None] * len(subject.layers)
-        implementation, total = config._attn_implementation, torch.zeros(len(attending))
+        implementation = config._attn_implementation
+        total = torch.zeros(len(attending))
         subject.model.set_attn_implementation("eager")  # the only one that gives its weights
         try:
             for example in marked:

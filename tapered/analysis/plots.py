@@ -52,8 +52,10 @@ def _heat_map(rows: list[list[float]], first: int, labels: tuple[str, str, str],
 def describe_ridge(profile: dict[str, Any]) -> str:
     if profile["ridge"] is None:
         return "There is no ridge: the profile's peak does not rise above the shuffled baseline."
-    ridge, (first, last) = profile["ridge"], profile["ridge_interval"]
-    peak, bias = profile["information"][ridge - 1], profile["shuffled"][ridge - 1]
+    ridge = profile["ridge"]
+    (first, last) = profile["ridge_interval"]
+    peak = profile["information"][ridge - 1]
+    bias = profile["shuffled"][ridge - 1]
     remark = ", the last, so nothing falls after it" if ridge == len(profile["information"]) else ""
     return (
         f"The ridge is at depth {ridge}{remark} (90% interval: {first} to {last}). "

@@ -27,7 +27,9 @@ class Subject:
         is_unusual = self.family.model_type == "rwkv" or self.family.kind != "listed"
         if is_multimodal(model.config) or (is_unusual and not is_tapered(model.config)):
             model = rebuild(model, as_tapered_config(model.config)).to(model.device)  # the stock layers differ
-        self.model, self.body, self.device = model, model.base_model, model.device
+        self.model = model
+        self.body = model.base_model
+        self.device = model.device
         self.layers = list(getattr(self.body, self.family.layers))
         self.final_norm = getattr(self.body, self.family.final_norm)
         self.full_depth = {"exit_depth": len(self.layers)} if is_tapered(model.config) else {}

@@ -9,8 +9,12 @@ from pathlib import Path
 
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-CONFIG, GENERATION, CARD, HISTORY = "config.json", "generation_config.json", "README.md", "tapered_history.json"
-TOKENIZER_CONFIG, ADAPTER_CONFIG = "tokenizer_config.json", "adapter_config.json"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+CARD = "README.md"
+HISTORY = "tapered_history.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 # In the order in which transformers looks for them.
 WEIGHT_ENTRIES = (

@@ -186,7 +186,8 @@ def _digest_of_starts(folder: Path) -> str:
 
 
 def read_history(path: Path) -> list[Step]:
-    document, known = read_json(path), {entry.name for entry in fields(Step)}
+    document = read_json(path)
+    known = {entry.name for entry in fields(Step)}
     try:
         if document["version"] > _VERSION:
             raise TaperedError(f"{path} was written by a later release. Upgrade tapered-lm.")

@@ -154,7 +154,8 @@ def _move_in(result: Path, out: Path) -> None:
 
 def _make_room(result: Path, out: Path) -> None:
     """Remove an earlier checkpoint. A file that is in the way, and may be the user's own, is only renamed."""
-    old, new = file_names(out), file_names(result)
+    old = file_names(out)
+    new = file_names(result)
     is_checkpoint = bool(matching(WEIGHTS, old))
     ours = recorded_papers(out / HISTORY) | (loaded_files(old) if is_checkpoint else set())
     stale_legal = matching(LEGAL, old) if is_checkpoint and HISTORY not in old else ()  # from an unknown source

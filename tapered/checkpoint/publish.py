@@ -86,7 +86,8 @@ def push(folder: Name, repo: str, private: bool = False, trust_remote_code: bool
     if others:
         print(f"Not uploaded, as no part of a checkpoint: {', '.join(others)[:300]}", file=sys.stderr)
 
-    api, url = HfApi(), open_repository(repo, private)
+    api = HfApi()
+    url = open_repository(repo, private)
     with _explained("The upload failed", f"The checkpoint is safe in {folder}. Retry with `tapered push`."):
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             CommitOperationAdd(name, _content(folder / name, url.repo_id)) for name in files

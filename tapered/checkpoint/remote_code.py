@@ -21,7 +21,8 @@ from .repository import Repository
 
 
 def needs_remote_code(fields: dict[str, Any]) -> bool:
-    model_type, paths = str(fields.get("model_type")), [str(path) for path in (fields.get("auto_map") or {}).values()]
+    model_type = str(fields.get("model_type"))
+    paths = [str(path) for path in (fields.get("auto_map") or {}).values()]
     if model_type.startswith("tapered_"):
         return any(path.startswith(f"{FAMILY_MODULE}.") for path in paths)
     # Some stock checkpoints still ship the code that transformers has since adopted under the same names.

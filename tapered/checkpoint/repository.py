@@ -39,7 +39,9 @@ class Repository:
     def __init__(self, name: Name, revision: str | None = None, subfolder: str | None = None) -> None:
         if not isinstance(name, str | os.PathLike):
             raise TaperedError(f"This takes a folder or a Hub name, not a {type(name).__name__}. Save the model first.")
-        self.name, self.revision, self.is_local = os.fspath(name), revision, os.path.exists(name)
+        self.name = os.fspath(name)
+        self.revision = revision
+        self.is_local = os.path.exists(name)
         self.subfolder = PurePosixPath(subfolder or "")
         if self.subfolder.is_absolute() or ".." in self.subfolder.parts:
             raise TaperedError(f"subfolder is {subfolder!r}. Give a folder within {name}.")
@@ -77,7 +79,8 @@ class Repository:
         A cache that transformers filled has no listing. Offline, it will do only if it knows of each `decisive` file
         whether that exists.
         """
-        place, names = PurePosixPath() if at_root else self.subfolder, matching(pattern, self.names(at_root))
+        place = PurePosixPath() if at_root else self.subfolder
+        names = matching(pattern, self.names(at_root))
         if self._listing is not None and names:
             self._download(names, place)
         elif self._listing is None and not self.is_local:

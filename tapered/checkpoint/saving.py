@@ -201,7 +201,8 @@ def check_saved(model: PreTrainedModel, folder: Path) -> None:
     """Load `folder` as a user would, and compare. Its weights stay memory-mapped, so that takes no memory."""
     with quiet():
         saved, report = type(model).from_pretrained(folder, output_loading_info=True)
-    ours, theirs = model.state_dict(), saved.state_dict()
+    ours = model.state_dict()
+    theirs = saved.state_dict()
     differing = [name for names in report.values() for name in names] + sorted(ours.keys() ^ theirs.keys())
     fields, saved_fields = (json.loads(m.config.to_json_string(use_diff=False)) for m in (model, saved))
     differing += _other_fields(fields, saved_fields)

@@ -68,7 +68,8 @@ _READERS |= {Sequence[int] | None: _wholes, str | Sequence[int] | None: _sampler
 def _add_shape(parser: Parser, can_cut: bool = False, **other_defaults: str) -> None:
     add = parser.add_argument_group("shape").add_argument
     for option in dataclasses.fields(Shape):
-        flag, default = f"--{option.name.replace('_', '-')}", other_defaults.get(option.name, option.default)
+        flag = f"--{option.name.replace('_', '-')}"
+        default = other_defaults.get(option.name, option.default)
         meaning = option.metadata["help"] + (f" (default: {default})" if default else "")
         value = {"type": _READERS.get(option.type, str), "metavar": option.metadata["metavar"]}
         add(flag, help=meaning, **{"action": "store_true"} if option.type is bool else value)
@@ -96,12 +97,13 @@ def _add_data(parser: Parser, purpose: str, required: bool = True, seq_len: str 
 
 
 def _add_other_data(add: Any, kind: str, purpose: str, split: str) -> None:
-    own, shared = f"of --{kind}-data", "if it has that"
+    of_data = f"of --{kind}-data"
+    shared = "if it has that"
     add(f"--{kind}-data", action="append", help=purpose)
-    column = f"the column {own} (default: --text-column, {shared})"
+    column = f"the column {of_data} (default: --text-column, {shared})"
     add(f"--{kind}-text-column", action="append", metavar="NAME", help=column)
-    add(f"--{kind}-config", metavar="NAME", help=f"the configuration {own} (default: --data-config, {shared})")
-    add(f"--{kind}-split", metavar="NAME", help=f"the split {own}, if it is a Hub data set (default: {split})")
+    add(f"--{kind}-config", metavar="NAME", help=f"the configuration {of_data} (default: --data-config, {shared})")
+    add(f"--{kind}-split", metavar="NAME", help=f"the split {of_data}, if it is a Hub data set (default: {split})")
 
 
 def _add_answers_only(add: Any) -> None:

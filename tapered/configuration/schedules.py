@@ -48,7 +48,9 @@ def schedule_widths(
             raise TaperedError("The schedule keep leaves every width as it is. Drop budget and reverse.")
         return list(source)
     check_schedule(schedule)
-    start, end, layers = _check_ratio("start", start), _check_ratio("end", end), len(source)
+    start = _check_ratio("start", start)
+    end = _check_ratio("end", end)
+    layers = len(source)
     if schedule == "uniform" and budget == 1 and len(set(source)) == 1 and multiple == WIDTH_MULTIPLE:
         return list(source)  # the control is the source itself, even where that is no multiple of 16
 

@@ -21,7 +21,8 @@ from .schedules import WIDTH_MULTIPLE, check_schedule, schedule_widths
 from .shape import Shape, ShapeOptions
 from .sizes import Sizes, evenly_spaced_layers
 
-DEFAULT_START, DEFAULT_END = Shape.start, Shape.end
+DEFAULT_START = Shape.start
+DEFAULT_END = Shape.end
 
 
 def taper(config: PreTrainedConfig, schedule: str = Shape.schedule, **shape: Unpack[ShapeOptions]) -> Config:

@@ -60,7 +60,8 @@ class Head:
     def curvature(self, normed: torch.Tensor) -> torch.Tensor:
         """The loss's mean Hessian at these states: the covariance of the head's rows under the predictions."""
         sample = normed[torch.randperm(len(normed))[:_COVARIANCE_TOKENS]]
-        usage, means = self.usage(sample), self.mean_embedding(sample).float()
+        usage = self.usage(sample)
+        means = self.mean_embedding(sample).float()
         total = -means.T @ means / len(sample)
         for rows, weights in zip(self.weight.split(4096), usage.split(4096), strict=True):
             total += (rows.T * weights) @ rows.float()

@@ -83,7 +83,8 @@ class LayerStream:
 
     def normed(self, final_norm: nn.Module) -> torch.Tensor:
         """The states through the final norm, as `(tokens, hidden)`."""
-        device, dtype = self.compute.device, self.compute.dtype
+        device = self.compute.device
+        dtype = self.compute.dtype
         return torch.cat([final_norm(state.to(device)).to("cpu", dtype) for state in self.states]).flatten(0, 1)
 
     def advance(self, layer: nn.Module) -> None:

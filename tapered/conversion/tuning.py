@@ -19,7 +19,8 @@ def tune(
     """Take one step for each batch, at each parameter's own rate, and undo them all unless the error fell."""
     if not batches:
         return
-    start, start_error = [parameter.clone() for parameter in rates], held_back_error()
+    start = [parameter.clone() for parameter in rates]
+    start_error = held_back_error()
     groups = [{"params": [parameter.requires_grad_()], "lr": rate} for parameter, rate in rates.items()]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
     for step, batch in enumerate(batches):

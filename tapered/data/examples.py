@@ -117,7 +117,10 @@ class SimilarLengths(torch.utils.data.Sampler[int]):
     """
 
     def __init__(self, lengths: np.ndarray, batch: int, seed: int) -> None:
-        self.lengths, self.batch, self.seed, self.epoch = lengths, batch, seed, 0
+        self.lengths = lengths
+        self.batch = batch
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

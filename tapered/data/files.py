@@ -118,7 +118,8 @@ def read_json(path: Path) -> Iterator[Row]:
     if len(head) == 2 and _is_json(head[0][1]):
         values: Any = (_parse_json(line, number) for number, line in itertools.chain(head, lines))
     else:
-        document, last = [], 0
+        document = []
+        last = 0
         for number, line in itertools.chain(head, lines):  # blank lines go back in, so that errors name the right one
             document.append("\n" * (number - last - 1) + line)
             last = number

@@ -57,7 +57,8 @@ def _is_spaced(header: str, delimiter: str) -> bool:
 
 
 def _check_row(cells: list[str], spanned: list[tuple[int, str]], header: list[str], delimiter: str) -> None:
-    (first, _), (last, _) = spanned[0], spanned[-1]
+    (first, _) = spanned[0]
+    (last, _) = spanned[-1]
     if len(cells) > len(header) and any(cell.strip() for cell in cells):
         raise TaperedError(
             f"Line {last} has {len(cells)} cells, and the header has {len(header)}. "

@@ -27,7 +27,8 @@ class Tokens:
     """Token ids, read from disk as they are needed."""
 
     def __init__(self, ids: np.ndarray, first_token: int | None = None, reading: Reading | None = None) -> None:
-        self.ids, self.reading = ids, reading
+        self.ids = ids
+        self.reading = reading
         self.first_token = first_token  # starts every window, for models that expect a BOS token
 
     def __len__(self) -> int:

@@ -2,13 +2,15 @@
 
 from ..aliases import Config, Model
 from ..errors import TaperedError
+from ..families.abilities import has_towers
 from ..families.configs import model_class, with_layers
 from ..surgery.rebuilding import load_weights
 
 
 def exit_config(source: Config, depth: int) -> Config:
     config = with_layers(source, range(depth))
-    config.tie_word_embeddings &= not (source.exit_lens and depth < source.num_hidden_layers)
+    if source.exit_lens and depth < source.num_hidden_layers:  # the lens is folded into the head
+        config.tie_word_embeddings = False
     config.__dict__.pop("other_parameters", None)
     config.exit_lens = False
     config.dwa_dilation = config.dwa_period = config.exit_depth = config.depth_sampler = None
@@ -17,10 +19,12 @@ def exit_config(source: Config, depth: int) -> Config:
 
 def exit_model(model: Model, depth: int) -> tuple[Model, list[str]]:
     """The first `depth` layers, with that exit's logits, and a note of everything that is left behind."""
-    body, source = model.base_model, model.config
-    layers, prefix = source.num_hidden_layers, model.base_model_prefix
+    body = model.base_model
+    source = model.config
+    layers = source.num_hidden_layers
+    prefix = model.base_model_prefix
     notes = [f"Only the first {depth} of {layers} layers are kept."] if depth < layers else []
-    if hasattr(source, "other_parameters"):
+    if has_towers(source):
         notes.append("The towers are left out: this is the text model alone.")
     if body.dwa is not None:
         if any(body.dwa.offsets[slice(*span)].any() for at, span in body.dwa.spans.items() if at <= depth):

@@ -35,7 +35,8 @@ def padded_config(config: Config) -> tuple[PreTrainedConfig, list[int]]:
             wanted = [widest if index in indices else width for index, width in enumerate(widths)]
             changed = _with_width(stock, config, widest, wanted)
             if changed is not None:
-                stock, widths = changed, wanted
+                stock = changed
+                widths = wanted
     if any(real > width for real, width in zip(config.widths, widths, strict=True)):
         raise TaperedError(
             f"A stock {stock.model_type} cannot have MLPs as wide as these: one field sizes them and other parts, "

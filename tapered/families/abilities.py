@@ -39,6 +39,11 @@ def can_shape_blocks(config: Config) -> bool:
     return config.family.kind == "listed" or _passes(expect_blocks_can_be_shaped, config, keeps_layers=False)
 
 
+def has_towers(config: Config) -> bool:
+    """Whether this is the text decoder of a multimodal model, whose other parts are counted with it."""
+    return getattr(config, "other_parameters", None) is not None
+
+
 def _passes(check: Callable[[PreTrainedModel, Config], None], config: Config, keeps_layers: bool) -> bool:
     family = config.family
     fields = miniature_fields(config.to_stock(), keeps_layers=keeps_layers)

@@ -74,7 +74,8 @@ class _FamilyWriter:
         self.body_bases = [detected.OlderModelMixin, classes.body] if self.is_older else [classes.body]
 
     def write_detected(self) -> None:
-        text, classes = self.text, self.classes
+        text = self.text
+        classes = self.classes
         family = call(text.name(detected.DetectedFamily), self._family_fields())
         config_body = [f"family = {family}", *self._config_extras()]
         text.add_class(f"Tapered{self.prefix}Config", [detected.DetectedConfigMixin, classes.config], config_body)
@@ -92,7 +93,9 @@ class _FamilyWriter:
                 text.add_class(f"Tapered{self.prefix}{suffix}", [TaperedHeadMixin, other_head])
 
     def write_registered(self, authored: Authored) -> None:
-        text, classes, bundle = self.text, self.classes, authored.bundle
+        text = self.text
+        classes = self.classes
+        bundle = authored.bundle
         hints = {name: text.name(value) if callable(value) else repr(value) for name, value in authored.hints.items()}
         code = "".join(sorted(bundle.sources.values()))
         family_fields = self._family_fields() | {

@@ -18,7 +18,8 @@ class Cost:
 
 def depth_costs(model: Model) -> list[Cost]:
     """The cost of each exit, for depths 1 to L."""
-    body, config = model.base_model, model.config
+    body = model.base_model
+    config = model.config
     layers = body.decoder_layers
     extras = [module for module in (body.dwa, body.lens) if module is not None]
     parameters = count_parameters(model) - sum(map(count_parameters, [layers, *extras]))

@@ -189,7 +189,8 @@ class _Job:
 
 
 def _window_starts(tokens: Tokens, length: int, samples: int | None) -> list[np.ndarray]:
-    starts, size = tokens.spread(samples, length), max(1, _BATCH_TOKENS // length)
+    starts = tokens.spread(samples, length)
+    size = max(1, _BATCH_TOKENS // length)
     groups = [starts[first : first + size] for first in range(0, len(starts), size)]
     if samples is None and len(tokens) % length > 1:
         groups.append(starts[-1:] + length)  # the shorter window at the end

@@ -17,7 +17,8 @@ def exit_losses(
     model: Model, batches: Iterable[torch.Tensor], depths: Sequence[int], device: torch.device | None = None
 ) -> dict[int, float]:
     """The mean loss in nats of each exit in `depths`, over batches of token ids `(batch, tokens)`."""
-    totals, count = dict.fromkeys(depths, 0.0), 0
+    totals = dict.fromkeys(depths, 0.0)
+    count = 0
     for batch in batches:
         batch = batch.to(device or model.device)
         for depth, (loss, _) in score_labels(model, batch, batch, depths).items():

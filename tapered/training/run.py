@@ -94,7 +94,8 @@ class Run(TrainerCallback):
             step.notes.append(describe_stale(config, self.stale_exits))
             refit = "Afterwards, fit it again with `tapered convert --schedule keep --exit-lens`."
             warnings.warn(f"{step.notes[-1]} {refit}", stacklevel=1)
-        config.exit_lens &= len(self.stale_exits) < config.num_hidden_layers - 1
+        if len(self.stale_exits) >= config.num_hidden_layers - 1:
+            config.exit_lens = False
 
     def _read(self, role: str, data: DataLike) -> Rows:
         rows: Rows
@@ -125,7 +126,8 @@ class Run(TrainerCallback):
 
     def train(self) -> None:
         """Leaves the weights and the report in the folder's `trained`, where they outlive a failure to write."""
-        arguments, folder = self.arguments, self.folder
+        arguments = self.arguments
+        folder = self.folder
         set_seed(arguments.seed)
         model = self._starting_model()
         job = self._describe_job(model)
@@ -140,7 +142,8 @@ class Run(TrainerCallback):
             return
         kind = _TwoPassTrainer if arguments.label_smoothing_factor else TaperedTrainer
         trainer = kind(model, arguments, pad, train_dataset=self.rows, eval_dataset=self.held_out, callbacks=[self])
-        metrics = trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint)).metrics
+        checkpoint = None if folder.checkpoint is None else str(folder.checkpoint)
+        metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
             raise TaperedError("Training diverged: the weights are not finite. Lower the learning rate.")
         saving = folder.staging / "saving"
@@ -161,9 +164,13 @@ class Run(TrainerCallback):
 
     def _describe_job(self, model: Model) -> dict[str, Any]:
         """What must stay the same for a checkpoint's weights and place in the data to mean anything."""
-        config, settings, arguments = model.config, self.settings, self.arguments
+        config = model.config
+        settings = self.settings
+        arguments = self.arguments
         # Under FSDP, transformers may load the weights in the first process only.
-        source = {"source model": settings.from_scratch or fingerprint(model)} if arguments.process_index == 0 else {}
+        source = {}
+        if arguments.process_index == 0:
+            source["source model"] = True if settings.from_scratch else fingerprint(model)
         return source | {
             "optimiser": [
                 arguments.optim,
@@ -173,7 +180,7 @@ class Run(TrainerCallback):
             ],
             "shape": [config.model_type, config.widths, config.dwa_dilation, config.dwa_period, config.depth_sampler],
             "size": [model.num_parameters(), config.exit_depth],
-            "LoRA setting": settings.lora and settings.lora_rank,
+            "LoRA setting": settings.lora_rank if settings.lora else False,
             "heads": config.kv_heads_per_layer,
             "data": self.rows.fingerprint(),
             "date": self.date,
@@ -190,9 +197,11 @@ class Run(TrainerCallback):
         return self.arguments.train_batch_size * self.arguments.gradient_accumulation_steps * self.arguments.world_size
 
     def _report(self, state: TrainerState, metrics: dict[str, float]) -> TrainingReport:
-        rows, per_step = self.rows, self._rows_per_step()
+        rows = self.rows
+        per_step = self._rows_per_step()
         epochs, steps = divmod(state.global_step, math.ceil(len(rows) / per_step))
-        logged = [{"loss": metrics["train_loss"]}, *(entry for entry in state.log_history if "loss" in entry)][-1]
+        losses = [entry for entry in state.log_history if "loss" in entry]
+        logged = losses[-1] if losses else {"loss": metrics["train_loss"]}
         tokens = (epochs * len(rows) + steps * per_step) * rows.token_count // len(rows)
         is_telescopic = self.config.depth_sampler is not None
         return TrainingReport(
@@ -206,11 +215,13 @@ class Run(TrainerCallback):
         )
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        control.should_log |= state.global_step >= state.max_steps  # so that the last checkpoint holds the loss
+        if state.global_step >= state.max_steps:
+            control.should_log = True  # so that the last checkpoint holds the loss
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
         if args.should_save:
-            folder, config = Path(args.output_dir, f"checkpoint-{state.global_step}"), copy.deepcopy(self.config)
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            config = copy.deepcopy(self.config)
             note = f"These are the weights after step {state.global_step:,} of {state.max_steps:,}."
             self.writer.add_tokenizer(folder, config)
             self.writer.add_papers(folder, config, replace(self.step, notes=[*self.step.notes, note]))
@@ -218,7 +229,8 @@ class Run(TrainerCallback):
                 self.folder.keep_last(self.kept_checkpoints, state.best_model_checkpoint)
 
     def write(self, result: Path) -> TrainingReport:
-        report, model = TrainingReport(**read_json(self.folder.trained / _REPORT)), self._final_model(result)
+        report = TrainingReport(**read_json(self.folder.trained / _REPORT))
+        model = self._final_model(result)
         if isinstance(self.rows, Examples):
             self.rows.teach_ends(model.generation_config)
         if self.held_out is not None:
@@ -228,7 +240,8 @@ class Run(TrainerCallback):
 
     def _final_model(self, result: Path) -> Model:
         """Read back from what Trainer saved, since under FSDP no process holds the whole model."""
-        trained, dtype = self.folder.trained, self.config.dtype or torch.float32
+        trained = self.folder.trained
+        dtype = self.config.dtype or torch.float32
         if self.settings.lora:
             model = merge_adapters(self._starting_model(), trained)
             (result / "adapter").mkdir(parents=True)
@@ -240,14 +253,18 @@ class Run(TrainerCallback):
         model = load_weights(type(model), model.config, model.state_dict(), like=model, dtype=dtype)
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise TaperedError(f"The trained weights overflow {dtype}. Save the source in bfloat16, and train again.")
-        model.config.use_cache, model.config.dtype = self.config.use_cache, dtype  # Trainer turns the cache off
+        model.config.use_cache = self.config.use_cache  # Trainer turned the cache off
+        model.config.dtype = dtype
         if not self.settings.from_scratch:
             model.generation_config = copy.deepcopy(self.source.model.generation_config)
         return model.eval()
 
     @torch.no_grad()
     def _loss(self, model: Model, rows: Rows) -> float:
-        depth, device, total, count = model.base_model.resolve_depth(None), self.arguments.device, 0.0, 0
+        depth = model.base_model.resolve_depth(None)
+        device = self.arguments.device
+        total = 0.0
+        count = 0
         groups = torch.arange(len(rows)).split(self.arguments.per_device_eval_batch_size)
         with streamed(model, device):
             for group in progress("Scoring the result", groups, unit="batch"):

@@ -29,7 +29,8 @@ def train_tokenizer(data: DataLike, vocab_size: int) -> PreTrainedTokenizerFast:
     """A byte-level BPE of at most `vocab_size` tokens, from the text that the model will train on."""
     if vocab_size <= len(pre_tokenizers.ByteLevel.alphabet()):
         raise TaperedError(f"vocab_size is {vocab_size}, too few for every byte. Raise it, or give --tokenizer.")
-    data, words = Data.of(data), pre_tokenizers.ByteLevel(add_prefix_space=False)
+    data = Data.of(data)
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     # Where a limit in tokens falls depends on the tokenizer. So a first one learns from that many words, and finds it.
     backend = _learn(_texts(data, lambda text: [end for _, (_, end) in words.pre_tokenize_str(text)]), vocab_size)
     if data.max_tokens is not None:
@@ -55,8 +56,10 @@ def _texts(data: Data, token_ends: Callable[[str], list[int]]) -> Iterator[str]:
 
 
 def _learn(texts: Iterator[str], vocab_size: int) -> Tokenizer:
-    backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend = Tokenizer(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=sys.stdout.isatty()
     )
@@ -65,6 +68,7 @@ def _learn(texts: Iterator[str], vocab_size: int) -> Tokenizer:
 
 
 def adopt_special_tokens(config: Config, tokenizer: PreTrainedTokenizerFast) -> None:
-    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    config.bos_token_id = tokenizer.bos_token_id
+    config.eos_token_id = tokenizer.eos_token_id
     # An embedding at the padding index never trains, so the end token must not double as it.
     config.pad_token_id = None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id

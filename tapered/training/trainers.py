@@ -37,7 +37,8 @@ class _LogsBothTerms(Stock):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._term_sums is not None:
-            sums, self._term_sums = self.accelerator.reduce(self._term_sums, "sum"), None
+            sums = self.accelerator.reduce(self._term_sums, "sum")
+            self._term_sums = None
             logs["full_depth_loss"], logs["exit_loss"] = (logs["loss"] * sums / sums.sum()).tolist()
         super().log(logs, *args, **kwargs)
 
@@ -105,7 +106,8 @@ class TelescopicTrainerMixin(_LogsBothTerms):
     model: Model
 
     def compute_loss(self, model: Model, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        trainer_loss, config = super().compute_loss, self.model.config
+        trainer_loss = super().compute_loss
+        config = self.model.config
         if not model.training or config.depth_sampler is None:
             return trainer_loss(model, inputs, return_outputs=return_outputs, **kwargs)
         depth = draw_depth(config.depth_sampler, config.exit_depth or config.num_hidden_layers)

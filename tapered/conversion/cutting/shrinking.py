@@ -135,7 +135,8 @@ def _shrink_part(neurons: Neurons, seen: Observation, width: int, compute: Compu
         return
 
     def error(rows: torch.Tensor | slice) -> torch.Tensor:
-        inputs, weights = seen.inputs[rows].to(compute.device), seen.weights[rows].to(compute.device)
+        inputs = seen.inputs[rows].to(compute.device)
+        weights = seen.weights[rows].to(compute.device)
         with compute.autocast():
             difference = (neurons.mlp(inputs).float() - original(inputs).float()) * weights
             return (difference @ seen.metric.T).float().square().sum(-1).mean()

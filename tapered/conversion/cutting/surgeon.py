@@ -41,7 +41,8 @@ def removal_order(
     outgoing = outgoing.clone()
     removable = torch.arange(len(inverse), device=inverse.device) < width
     block = max(1, min(128, width // (2 * _ROUNDS)))
-    order, costs = [], []
+    order = []
+    costs = []
     for done in range(0, count, block):
         scores = (outgoing.square().sum(0) / inverse.diagonal()).where(removable, torch.inf)
         pool = scores.topk(min(4 * block, width - done), largest=False).indices
@@ -64,7 +65,8 @@ def _eliminate(inverse: torch.Tensor, outgoing: torch.Tensor, columns: torch.Ten
 def _greedy(inverse: torch.Tensor, outgoing: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Exact removal one at a time within a small pool. Taken together, both of two duplicates would look free."""
     available = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
-    chosen, costs = [], []
+    chosen = []
+    costs = []
     for _ in range(count):
         cost, index = (outgoing.square().sum(0) / inverse.diagonal()).where(available, torch.inf).min(0)
         row = inverse[index] / inverse[index, index]
@@ -90,8 +92,8 @@ def rank_units(inverse: torch.Tensor, outgoing: torch.Tensor, units: Units) -> t
         errors = []
         for unit in remaining:
             weights = outgoing[:, columns[unit]]
-            own_inverse = inverse[columns[unit]][:, columns[unit]]
-            errors.append((weights.T * torch.linalg.solve(own_inverse, weights.T)).sum())
+            unit_inverse = inverse[columns[unit]][:, columns[unit]]
+            errors.append((weights.T * torch.linalg.solve(unit_inverse, weights.T)).sum())
         cost, position = torch.stack(errors).min(0)
         order.append(remaining.pop(int(position)))
         costs.append(cost)

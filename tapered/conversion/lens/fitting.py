@@ -38,7 +38,9 @@ def with_lens(model: Model, corpus: Corpus, compute: Compute, seed: int) -> tupl
 def fit_lens(model: Model, windows: torch.Tensor, compute: Compute, scored: torch.Tensor | None = None) -> torch.Tensor:
     """`ExitLens.offsets` for this model, in its dtype. A mask `scored` picks the positions to fit on."""
     fitted = slice(None) if scored is None else scored.flatten()
-    layers, final_norm, head = model.base_model.decoder_layers, final_norm_of(model, compute), Head(model, compute)
+    layers = model.base_model.decoder_layers
+    final_norm = final_norm_of(model, compute)
+    head = Head(model, compute)
     stream = LayerStream(model, windows, compute)
     run_through(model, stream, len(layers), "Running the full model")
     target = LensTarget(head, stream.normed(final_norm)[fitted].to(compute.device))
@@ -57,8 +59,10 @@ class LensTarget:
     """The full model's normed states `(tokens, hidden)`, and what every exit's fit needs of them."""
 
     def __init__(self, head: Head, final: torch.Tensor) -> None:
-        self.head, self.final = head, final
-        self.means, self.usage = head.mean_embedding(final), head.usage(final)
+        self.head = head
+        self.final = final
+        self.means = head.mean_embedding(final)
+        self.usage = head.usage(final)
         self.unwhiten_output = matrix_power(head.curvature(final), -0.5, _CURVATURE_FLOOR)
 
     def fit(self, states: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from ...configuration.counting import count_parameters, empty_model, total_param
 from ...configuration.model_shape import Kind, ModelShape
 from ...configuration.sizes import as_size, check_size
 from ...errors import TaperedError
-from ...families.abilities import can_lose_layers, can_shape_blocks
+from ...families.abilities import can_lose_layers, can_shape_blocks, has_towers
 from ...surgery.blocks import blocks_of
 from ...surgery.vocabulary import token_price
 from .choosing import BlockOffer, LayerOffer, choose, round_down
@@ -34,7 +34,7 @@ def cuttable_kinds(config: Config) -> list[Kind]:
         Kind.MLP: True,
         Kind.ATTENTION: can_shape_blocks(config),
         Kind.LAYERS: can_lose_layers(config),
-        Kind.VOCABULARY: not hasattr(config, "other_parameters"),
+        Kind.VOCABULARY: not has_towers(config),
     }
     return [kind for kind in Kind if can_go[kind]]
 

@@ -16,7 +16,8 @@ ModelArgs = _stock.ModelArgs
 class Model(_stock.Model):
     def __init__(self, args: Any) -> None:
         super().__init__(args)  # MLX is lazy, so the weights that are replaced here are never made
-        widest, output = _CONFIG["intermediate_size"], _CONFIG["mlp_output"]
+        widest = _CONFIG["intermediate_size"]
+        output = _CONFIG["mlp_output"]
         for layer, width in zip(self.layers, _CONFIG["mlp_widths"], strict=True):
             for name, old in list(layer.mlp.items()):
                 if isinstance(old, nn.Linear):

@@ -66,7 +66,8 @@ def expect_layers_can_go(stock: PreTrainedModel, config: Config) -> None:
 
 def expect_blocks_can_be_shaped(stock: PreTrainedModel, config: Config) -> None:
     """The first layer loses its attention, the second gains heads that do nothing, and the third loses its MLP."""
-    attention, mlp = config.family.attention, config.family.mlp
+    attention = config.family.attention
+    mlp = config.family.mlp
     assert attention is not None
     kv_heads = [config.num_key_value_heads] * config.num_hidden_layers
     kv_heads[0] = 0

@@ -160,7 +160,8 @@ def _exists(module: str) -> bool:
 
 def _is_submodule(package: str, name: str) -> bool:
     """A package may bind the name of one of its modules to a function from it."""
-    loaded, module = sys.modules.get(package), sys.modules.get(f"{package}.{name}")
+    loaded = sys.modules.get(package)
+    module = sys.modules.get(f"{package}.{name}")
     if hasattr(loaded, name):
         return module is not None and getattr(loaded, name) is module
     return hasattr(loaded, "__path__") and _exists(f"{package}.{name}")

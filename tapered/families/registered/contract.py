@@ -30,7 +30,8 @@ def check_kinds(classes: Classes) -> None:
 
 def check_classes(classes: Classes) -> None:
     for model in (classes.body, classes.head):
-        name, parameters = model.__name__, inspect.signature(model.forward).parameters.values()
+        name = model.__name__
+        parameters = inspect.signature(model.forward).parameters.values()
         if model.config_class is not classes.config:
             raise Unfit(f"{name} names another config", f"Set config_class = {classes.config.__name__} on it.")
         if not any(parameter.name == "input_ids" for parameter in parameters):
