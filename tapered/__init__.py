@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from . import export as _export  # noqa: F401
 from .importing import after_import, keep_released_paths, lazy_names
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .analysis import analyze
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from .modeling import *  # noqa: F403
     from .training import train
 
-__version__ = "0.2.0"
 __all__ = [
     "Data",
     "TaperedError",

@@ -7,8 +7,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tapered.analysis as analysis
+from tapered import devices
+from tapered.conversion.corpora.task import TASK_OBJECTIVE
 from tapered.conversion.cutting import surgeon
 from tapered.conversion.head import matrix_power
+from tapered.conversion.healing import training
+from tapered.conversion.healing.steps import Steps
+from tapered.conversion.streaming import working_copy
+from tapered.data import read_task_rows
+from tapered.inference.streaming import resident
 
 MPS = torch.device("mps")
 
@@ -74,3 +81,54 @@ def test_analysis_takes_a_model_that_is_spread_over_devices():
         module.forward = moved(module.forward)
     with TwoDevices():
         assert measures() == [pytest.approx(values) for values in expected]
+
+
+def test_weights_travel_in_their_stored_dtype_and_are_cast_on_arrival():
+    sent = []
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function is torch.Tensor.to:
+                sent.append(result.dtype)
+            return result
+
+    layer = torch.nn.Linear(4, 4, bias=False, dtype=torch.bfloat16)
+    with Watching():
+        assert working_copy(layer, devices.Compute(devices.CPU)).weight.dtype == torch.float32
+        with resident(layer, devices.CPU):
+            assert layer.weight.dtype == torch.float32
+    assert sent == [torch.bfloat16] * 2
+
+
+def test_memory_that_torch_has_cached_is_free(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10, 80))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 60)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 15)
+    assert devices.free_memory(torch.device("cuda")) == 55
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1000\n", "memory.stat": "anon 300\nfile 600\n"},
+        {"memory/memory.limit_in_bytes": "1000\n", "memory/memory.stat": "total_cache 600\ntotal_rss 300\n"},
+    ],
+)
+def test_a_containers_limit_bounds_the_free_memory(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert devices.free_memory(devices.CPU) > 10**6
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert devices.free_memory(devices.CPU) == 700
+
+
+def test_the_processes_of_a_machine_share_one_budget_for_the_teachers_states(monkeypatch):
+    rows = read_task_rows(tiny.requests(64), tiny.tokenizer(), tiny.stock_config(), None)
+    model = tiny.tapered_model()
+    monkeypatch.setattr(training, "free_memory", lambda device: 3200)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    healing = training.Healing(model, TASK_OBJECTIVE, Steps(rows, 10**5, seed=0), devices.Compute(devices.CPU))
+    assert healing.teacher.room == 100

@@ -18,7 +18,7 @@ from tapered.conversion.options import ConvertOptions, Options
 PACKAGE = Path(__file__).parents[1] / "tapered"
 # The table in docs/internals.md. A part may import its own row and those before it.
 ROWS = [
-    {"importing", "global_effects"},
+    {"importing", "global_effects", "version"},
     {"modeling"},
     {"aliases", "errors", "devices", "progress"},
     {"families"},
@@ -50,11 +50,12 @@ def imported_files(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.level:
             module = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            named = [module / f"{alias.name}.py" for alias in node.names]
-            if all(path.exists() for path in named):
-                yield from named
-            else:
-                yield module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
+            for alias in node.names:
+                yield source_file(module / alias.name) or source_file(module)
+
+
+def source_file(module):
+    return next((path for path in (module / "__init__.py", module.with_suffix(".py")) if path.exists()), None)
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from .. import __version__
 from ..data import Data, DataLike, Reading
 from ..errors import TaperedError
+from ..version import __version__
 from .contents import HISTORY, WEIGHTS, file_names, matching
 from .repository import HUB_NAME, Repository, read_json
 

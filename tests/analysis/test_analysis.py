@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+import tapered
 from tapered import TaperedError, analysis
 from tapered.analysis import Example, predictive_information, profile
 from tapered.analysis.plots import describe_ridge
@@ -184,3 +185,14 @@ def test_the_command_writes_a_report_in_which_names_stay_text(source, text_file,
     assert "<b onclick" not in page and "&lt;b onclick" in page and "http" not in page and page.count("<img") >= 9
     for command in filter(None, (advice["command"] for advice in results["advice"])):
         assert parse(shlex.split(command)[1:])["name"] == str(name)
+
+
+@pytest.mark.slow
+def test_on_a_tasks_rows_the_advised_exit_keeps_the_answers(tuned, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.requests(40, seed=1))
+    options = ["--data", rows, "--answers-only", "--samples", 40, "--tolerance", 99]
+    printed = commands.succeed("analyze", tuned, tmp_path / "report", *options)
+    matches = [tapered.evaluate(tuned, rows, answers_only=True, depth=depth).exact_match for depth in range(1, 7)]
+    assert json.loads((tmp_path / "report/results.json").read_text())["exact_match"] == pytest.approx(matches)
+    depth = next(depth for depth, match in enumerate(matches, 1) if match >= 0.97 * matches[-1])
+    assert depth > 1 and (f"Depth {depth} of 6" if depth < 6 else "keep all 6 layers") in printed

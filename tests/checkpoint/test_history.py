@@ -134,3 +134,14 @@ def test_a_name_stays_text_in_the_card(source, tmp_path):
     odd = shutil.copytree(source, tmp_path / "<img src=x>[a](b)\n# c")
     commands.succeed("convert", odd, tmp_path / "out", "--schedule", "keep")
     assert card(tmp_path / "out").text.startswith("\n# \\<img src=x\\>\\[a\\](b) \\# c (")
+
+
+def test_a_change_to_one_embedding_alone_is_noticed(source, tmp_path):
+    commands.succeed("convert", source, tmp_path / "a", "--schedule", "keep")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    model.get_input_embeddings().weight.data[157, 3] += 0.5
+    model.save_pretrained(tmp_path / "changed")
+    shutil.copyfile(tmp_path / "changed/model.safetensors", tmp_path / "weights")
+    (tmp_path / "weights").replace(tmp_path / "a/model.safetensors")
+    commands.succeed("export", tmp_path / "a", tmp_path / "b")
+    assert [step["command"] for step in history(tmp_path / "b")] == ["convert", "unknown", "export"]

@@ -224,3 +224,16 @@ def test_a_move_that_failed_half_way_ends_whole_even_if_the_output_was_removed(
     shutil.rmtree(tmp_path / "out")
     assert "now in" in commands.attempt(*arguments, "--resume").err
     assert commands.scores(tmp_path / "out", text_file)["loss"] < 2 and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_finished_result_is_not_taken_for_one_with_other_options(source, tmp_path, monkeypatch):
+    def killed(result, out):
+        raise KeyboardInterrupt
+
+    command = ["convert", source, tmp_path / "out", "--schedule", "keep"]
+    with monkeypatch.context() as patch:
+        patch.setattr("tapered.checkpoint.output._move_in", killed)
+        assert commands.attempt(*command).status == 130
+    result = commands.attempt(*command, "--dwa", "1x1")
+    assert result.status != 0 and "with other options" in result.err
+    assert '"dwa_period": null' in (tmp_path / "out/config.json").read_text()

@@ -206,3 +206,18 @@ def test_a_token_beyond_the_embedding_is_named(own, tmp_path):
 def test_convert_points_to_the_function_that_writes(source):
     with pytest.raises(tapered.TaperedError, match="convert_checkpoint"):
         tapered.convert(source, push_to_hub="user/a")
+
+
+def test_a_card_whose_results_name_no_data_set_is_no_obstacle(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "in")
+    results = "model-index:\n- name: tiny\n  results:\n  - task: {type: text-generation}\n    metrics: []\n"
+    (folder / "README.md").write_text(f"---\nlicense: mit\n{results}---\n# Tiny\n")
+    commands.succeed("convert", folder, tmp_path / "out", "--schedule", "keep")
+    assert "license: mit" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_quantised_text_decoder_is_refused_as_a_quantised_model_is(tmp_path):
+    model, _ = tiny.multimodal("llava")
+    model.config.text_config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    model.config.save_pretrained(tmp_path / "in")
+    assert "is quantised" in commands.refuse(tmp_path, "plan", tmp_path / "in")

@@ -127,8 +127,10 @@ def test_a_lens_is_fitted_to_the_answers(tuned, rows_file):
     assert model.conversion_report.exit_losses[3] < raw and "lossless" in str(model.conversion_report)
 
 
-def test_a_kill_at_any_step_resumes_to_the_same_weights(tuned, rows_file, tmp_path, monkeypatch):
-    commands.succeed("convert", tuned, tmp_path / "whole", "--data", rows_file, *SHORT)
+@pytest.mark.parametrize("more", [[], ["--cut", "all", "--max-tokens", 2000]], ids=["one pass", "repeated rows"])
+def test_a_kill_at_any_step_resumes_to_the_same_weights(more, tuned, rows_file, tmp_path, monkeypatch):
+    options = ["--data", rows_file, *SHORT, *more]
+    commands.succeed("convert", tuned, tmp_path / "whole", *options)
     events, kills = [], {0, 2, 4, 5, 14}  # in the first cut, early in a stage, in later cuts, and late in the last
 
     def interruptible(real):
@@ -142,9 +144,7 @@ def test_a_kill_at_any_step_resumes_to_the_same_weights(tuned, rows_file, tmp_pa
 
     monkeypatch.setattr(Loop, "_cut", interruptible(Loop._cut))
     monkeypatch.setattr(HealingTrainer, "training_step", interruptible(HealingTrainer.training_step))
-    statuses = [
-        commands.attempt("convert", tuned, tmp_path / "out", "--data", rows_file, *SHORT).status for _ in range(6)
-    ]
+    statuses = [commands.attempt("convert", tuned, tmp_path / "out", *options).status for _ in range(6)]
     assert statuses == [130] * 5 + [0] and {events[index] for index in kills} == {"_cut", "training_step"}
     assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]

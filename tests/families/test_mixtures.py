@@ -108,3 +108,17 @@ def test_a_router_that_is_kept_in_float32_trains_and_saves(text_file, tmp_path):
     models = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("in", "out"))
     before, after = ({name: weight.dtype for name, weight in model.state_dict().items()} for model in models)
     assert before == after and set(after.values()) == {torch.bfloat16, torch.float32}
+
+
+@pytest.mark.slow
+def test_the_stacked_experts_of_a_killed_run_are_removed_by_the_next(tmp_path):
+    save("mixtral", tmp_path / "in")
+    arguments = ["convert", tmp_path / "in", tmp_path / "out", "--schedule", "keep"]
+    killed = """
+import os, sys, tapered.cli, tapered.checkpoint.saving as saving
+saving.Writer.write = lambda *_: os._exit(0)
+tapered.cli.main()"""
+    commands.process([sys.executable, "-c", killed, *arguments])
+    assert list(tmp_path.glob(".*/experts-*/*.safetensors"))
+    commands.succeed(*arguments)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
