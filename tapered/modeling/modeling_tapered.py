@@ -1,7 +1,7 @@
 """The tapered base model: a mixin over a stock one, whose attention, caches and kernels stay its own.
 
-Depths count from 1. X_k is the output of layer k, and X_0 is the first layer's input. Y_k is the state that goes on
-from depth k: X_k itself, or with DWA a weighted sum of X_k and earlier outputs.
+Depths count from 1. X_k is the output of layer k, and X_0 is the first layer's input. Y_k is the state that leaves
+depth k: X_k itself, or with DWA a weighted sum of X_k and earlier outputs.
 """
 
 import copy

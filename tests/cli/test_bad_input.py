@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
     ("options", "cause"),
     [
         ("--widths 64,48", "2 widths for 6 layers"),
-        ("--widths 64,48,0,1,1,1", "width of layer 2"),
+        ("--widths 64,48,-1,1,1,1", "width of layer 2"),
         ("--widths 64,x", "not a whole number"),
         ("--widths 2000000000,64,64,64,64,64", "cannot fit in memory"),
         ("--widths 64,64,64,64,64,64 --budget 2", "outright"),

@@ -60,7 +60,7 @@ def test_the_uniform_control_keeps_a_width_that_is_no_multiple_of_16():
     ("options", "message"),
     [
         ({"widths": [16, 16]}, "2 widths for 6 layers"),
-        ({"widths": [16] * 5 + [0]}, "layer 5 is 0"),
+        ({"widths": [16] * 5 + [-1]}, "layer 5 is -1"),
         ({"widths": [16.5] * 6}, "whole number"),
         ({"widths": [16] * 6, "budget": 0.5}, "outright"),
         ({"budget": 0.01}, "at least 0.25"),
