@@ -9,6 +9,8 @@ Libraries are imported where they are used, because importing transformers or PE
 import contextlib
 import csv
 import os
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -77,6 +79,52 @@ def loading_to_numbered_cpu() -> Iterator[None]:
         yield
     finally:
         serialization._package_registry.remove(entry)
+
+
+class _Quiet:
+    """transformers' logging is the whole process's. So the first caller changes it, and the last one puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._callers = 0
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        from transformers import logging
+
+        late = {"delay": 5, "leave": False, "mininterval": 0.2 if sys.stderr.isatty() else 10}
+        with self._lock:
+            if not self._callers:
+                self._undo.callback(logging.set_verbosity, logging.get_verbosity())
+                logging.set_verbosity_error()
+                earlier_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | late))
+                self._undo.callback(logging.set_tqdm_hook, earlier_hook)
+            self._callers += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                self._undo.close()
+
+
+_QUIET = _Quiet()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' notices, which are handled here or are only noise, and its bars unless they last."""
+    with _QUIET:
+        yield
+
+
+@contextlib.contextmanager
+def without_hub_bars() -> Iterator[None]:
+    """The Hub's client would draw a bar for each of a checkpoint's small files."""
+    from huggingface_hub.utils import disable_progress_bars
+
+    with disable_progress_bars():
+        yield
 
 
 def allow_long_csv_cells() -> None:

@@ -6,8 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import transformers
 from tqdm import tqdm
+
+from .global_effects import quiet
+
+__all__ = ["progress", "quiet", "waiting"]
 
 
 def progress(title: str, steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
@@ -33,18 +36,3 @@ def waiting(title: str, share_done: Callable[[], float]) -> Iterator[None]:
     finally:
         is_over.set()
         watcher.join()
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Silence transformers' notices, which are handled here or are only noise, and its bars unless they last."""
-    logging = transformers.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    late = {"delay": 5, "leave": False, "mininterval": 0.2 if sys.stderr.isatty() else 10}
-    previous_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | late))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(previous_hook)

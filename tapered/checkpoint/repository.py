@@ -23,11 +23,11 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from ..aliases import Name
 from ..errors import TaperedError, first_line
+from ..global_effects import without_hub_bars
 from .contents import ADAPTER_CONFIG, CONFIG, WEIGHT_ENTRIES, file_names, matching
 
 HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
@@ -135,7 +135,7 @@ class Repository:
     def _download(self, names: list[str], place: PurePosixPath) -> Path:
         patterns = [glob.escape(str(place / name)) for name in names]
         are_large = any(name.endswith((".safetensors", ".bin")) for name in names)
-        with self._explained(), contextlib.nullcontext() if are_large else disable_progress_bars():
+        with self._explained(), contextlib.nullcontext() if are_large else without_hub_bars():
             return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
 
     @contextlib.contextmanager

@@ -17,6 +17,9 @@ class Kind(enum.StrEnum):
     VOCABULARY = "vocabulary"  # a token
 
 
+BLOCK_KINDS = (Kind.MLP, Kind.ATTENTION)  # those of which a layer has a block
+
+
 @dataclass(frozen=True)
 class LayerShape:
     """`source` is the layer's index in the model that it comes from. `counts` has the units in each of its blocks."""

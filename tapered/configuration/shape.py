@@ -46,6 +46,14 @@ class Shape:
         """Whether the widths are to be found from the weights."""
         return self.schedule == "measured" or (self.size is not None and not self.names_schedule)
 
+    @property
+    def keeps_widths(self) -> bool:
+        """Whether every width stays as it is. Asking only for other heads implies that."""
+        if self.changes("widths", "size", "budget", "reverse"):
+            return False
+        asks_only_for_heads = self.kv_heads is not None and not self.changes("start", "end", "multiple_of")
+        return self.schedule == "keep" or (asks_only_for_heads and not self.names_schedule)
+
     def changes(self, *names: str) -> bool:
         """Whether any of these options is not at its default."""
         return any(getattr(self, name) != getattr(Shape, name) for name in names)

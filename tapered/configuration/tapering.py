@@ -51,7 +51,7 @@ def shaped(config: PreTrainedConfig, shape: Shape, exit_lens: bool = False) -> C
         _check_blocks(result)
     elif shape.size is not None:
         result = _sized(result, source, shape, exit_lens)
-    elif shape.schedule != "keep" or shape.changes("budget", "reverse"):
+    elif not shape.keeps_widths:
         result.intermediate_size = _scheduled_widths(result, shape, shape.budget, width_multiple(result, shape))
     else:
         result.intermediate_size = result.widths

@@ -160,8 +160,7 @@ class Conversion:
         if self.options.exit_lens or report.lens_refitted:
             model, report.exit_losses = with_lens(model, corpus, self.compute, self.options.seed)
             report.lens_parameters = model.base_model.lens.offsets.numel()
-        if isinstance(corpus, Task):
-            corpus.training.teach_ends(model.generation_config)
+        corpus.teach_ends(model.generation_config)
         return model, report
 
     def _starting_point(self, source: Model, folder: Path | None) -> tuple[Model, Corpus, Tokenizer | None]:

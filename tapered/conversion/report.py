@@ -163,6 +163,8 @@ class Report:
             lines.append(f"The model got worse: perplexity rose by {math.expm1(min(self._added_loss(), 50)):.1%}.")
         if self.plan.vocabulary_after < self.plan.vocabulary_before:
             lines.append("Its vocabulary is trimmed, so it needs its own tokenizer, which still encodes any text.")
+            if self.matches:
+                lines.append("So its answer loss is over other tokens, and does not compare with the source's.")
         if self.lens_refitted:
             lines.append("The source's exit lens was fitted again, to the new weights.")
         if max(self.plan.changes) > 0 and not self.healing_kept:

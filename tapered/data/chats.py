@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import TaperedError
-from .values import is_empty, is_missing, json_text, scalar_text, unpacked
+from .values import is_empty, is_missing, json_text, leaves, scalar_text, unpacked
 
 Turn = dict[str, Any]
 
@@ -19,6 +19,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
 _OTHER_PARTS = (*_MEDIA_PARTS, "thinking", "tool_use", "tool_result", "refusal")
 _TEXT_KEYS = ("text", "value", "content")
+_NOTES_ON_A_PART = ("annotations", "cache_control", "citations", "logprobs")  # which APIs add to their logs
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,15 @@ def _text_of_part(part: dict[str, Any]) -> str:
 def answer_text(content: Any) -> str:
     """As `plain_text`. An answer may also be an object or a list of them, which is read as its JSON."""
     is_objects = isinstance(content, list) and all(isinstance(item, dict) for item in content)
-    if isinstance(content, dict) or (is_objects and not is_parts(content)):
+    if isinstance(content, dict) or (is_objects and not all(map(_is_nothing_but_a_part, content))):
         return json_text(content)
     return plain_text(content)
+
+
+def _is_nothing_but_a_part(item: dict[str, Any]) -> bool:
+    """An extracted entity may have the type "text" too, and then has more to say than a part does."""
+    keys = {name for name, value in item.items() if not is_missing(value)}
+    return _is_part(item) and (item["type"] not in _TEXT_PARTS or keys <= {"type", *_TEXT_KEYS, *_NOTES_ON_A_PART})
 
 
 def standard_turn(given: Turn) -> Turn:
@@ -147,6 +154,8 @@ def _standard_call(call: Any) -> dict[str, Any]:
         raise TaperedError("has a tool call with no name. Correct it.")
     # OpenAI's files hold the arguments as JSON text, which a template would quote a second time.
     arguments = unpacked(function.get("arguments") or function.get("parameters") or {}, "tool call's arguments")
+    if any(leaf is not None and is_missing(leaf) for leaf in leaves(arguments)):
+        raise TaperedError("has NaN in a tool call's arguments. Give a value or null, or remove that argument.")
     standard = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if call.get("id"):
         standard["id"] = call["id"]

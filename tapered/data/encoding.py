@@ -10,12 +10,10 @@ from functools import cached_property
 
 from ..aliases import Tokenizer
 from ..errors import TaperedError
-from .chats import Chat
-from .rows import Record, about_row
+from .chats import Chat, Turn
+from .rows import Record, about_row, check_characters
 from .templates import ChatTemplate
 
-MOST_TURNS = 10_000
-MOST_CHARACTERS = 50_000_000
 _FIRST_CHARACTERS_PER_TOKEN = 16  # of a long text, this much is tried first
 _UNSETTLED_TOKENS = 64  # at the end of a text that was cut, these may differ from those of the whole
 
@@ -72,7 +70,7 @@ class RowEncoder:
                 raise TaperedError("has no prompt. Correct or remove it.")
             if not answer or answer.isspace():
                 raise TaperedError("has no answer. Correct or remove it.")
-            _check_size(record.content)
+            check_characters(record.content)
             prompt_ids, answer_ids = self.pair("\n".join(filter(None, prompts)) + record.joint, answer)
             if answer_ids[-1:] != [self.tokenizer.eos_token_id]:
                 answer_ids.append(self.tokenizer.eos_token_id)
@@ -96,9 +94,6 @@ class RowEncoder:
         return self.tokens(answer)
 
     def _encode_chat(self, chat: Chat) -> list[Encoded]:
-        if len(chat.turns) > MOST_TURNS:
-            raise TaperedError(f"has {len(chat.turns):,} turns, and the limit is {MOST_TURNS:,}. Split it.")
-        _check_size([turn["content"] for turn in chat.turns])
         answers = chat.answers()
         if not answers:
             raise TaperedError("has no assistant turn that follows another. Correct or remove it.")
@@ -170,6 +165,18 @@ class RowEncoder:
         return self.tokenizer.eos_token_id if self._closing is None else self.tokens(self._closing)[-1]
 
     @cached_property
+    def answer_ends(self) -> list[int]:
+        """The tokens with which an answer in a chat can end. A call to a tool may have one of its own."""
+        call = {"id": "call12345", "type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
+        request: Turn = {"role": "user", "content": "Look"}
+        answer: Turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        try:
+            sequence = self._encode_chat(Chat([request, answer]))[-1]
+        except TaperedError:  # the template has no calls
+            return [self.end_of_turn]
+        return [self.end_of_turn, sequence.ids[-1]] if sequence.is_whole else [self.end_of_turn]
+
+    @cached_property
     def _special_texts(self) -> list[str]:
         added = [entry.content for entry in self.tokenizer.added_tokens_decoder.values() if entry.special]
         return list(dict.fromkeys([*added, *self.tokenizer.all_special_tokens]))
@@ -213,9 +220,3 @@ class _Transcript:
 
 def _marks(prompt_ids: list[int], answer_ids: list[int]) -> list[bool]:
     return [False] * len(prompt_ids) + [True] * len(answer_ids)
-
-
-def _check_size(texts: list[str]) -> None:
-    size = sum(len(text) for text in texts)
-    if size > MOST_CHARACTERS:
-        raise TaperedError(f"has {size:,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten or remove it.")

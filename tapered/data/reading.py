@@ -32,6 +32,7 @@ class Reading:
     template_options: dict[str, Any] = field(default_factory=dict)  # all that were fixed while it was read
     has_system_prompts: bool = False
     shared: dict[str, Any] | None = None  # the "system_prompt" and the "tools", where every row has the same
+    special_tokens: list[str] = field(default_factory=list)  # those within answers, which a server must show
 
     def note(self, record: Record) -> None:
         """Take one more row into account."""
@@ -63,6 +64,8 @@ class Reading:
             facts["template_options"] = self.template_options
         if self.answers_only and self.has_system_prompts:
             facts["has_system_prompts"] = True
+        if self.special_tokens:
+            facts["special_tokens"] = self.special_tokens
         if self.answers_only:
             facts |= self.shared or {}
         return facts

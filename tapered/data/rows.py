@@ -20,9 +20,12 @@ from .columns import (
     wanted_names,
 )
 from .templates import ChatTemplate
-from .values import Cell, is_empty, nested, unpacked
+from .values import Cell, is_empty, leaves, nested, unpacked
 
 __all__ = ["Record", "about_row", "has_content", "records", "row_texts", "wanted_names"]
+
+MOST_TURNS = 10_000
+MOST_CHARACTERS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,25 @@ def records(
             values = _named_values(given, row, columns)
             if not text_columns:
                 check_nothing_is_missed(row, columns, needs_answer)
-            used, content = _read_alpaca(row, has_template) if is_alpaca else _read(values, row)
+            used, content = _read_alpaca(row, has_template) if is_alpaca else _read(values, row, needs_answer)
+            if isinstance(content, Chat):
+                _check_chat_size(content)
         taken = {name.casefold() for name in used}
         unread = tuple(name for name, value in row.items() if name not in taken and not is_empty(value))
         yield Record(number, used, content, "\n" if is_alpaca else "", unread)
+
+
+def check_characters(texts: Iterable[str]) -> None:
+    """Refuse a row whose texts are past the limit."""
+    size = sum(len(text) for text in texts)
+    if size > MOST_CHARACTERS:
+        raise TaperedError(f"has {size:,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten or remove it.")
+
+
+def _check_chat_size(chat: Chat) -> None:
+    if len(chat.turns) > MOST_TURNS:
+        raise TaperedError(f"has {len(chat.turns):,} turns, and the limit is {MOST_TURNS:,}. Split it.")
+    check_characters(leaf for leaf in leaves(chat.turns) if isinstance(leaf, str))
 
 
 def _named_values(given: Row, row: Row, columns: tuple[str, ...]) -> dict[str, Any]:
@@ -99,7 +117,7 @@ def _named_values(given: Row, row: Row, columns: tuple[str, ...]) -> dict[str, A
     return values
 
 
-def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] | Chat]:
+def _read(values: dict[str, Any], row: Row, needs_answer: bool) -> tuple[tuple[str, ...], list[str] | Chat]:
     names = tuple(values)
     parses_strings = _strings_hold_chats(values)
     chats = [_chat_in(name.casefold(), value, parses_strings) for name, value in values.items()]
@@ -112,6 +130,8 @@ def _read(values: dict[str, Any], row: Row) -> tuple[tuple[str, ...], list[str] 
     for chat, prompt in zip(chats, prompts, strict=False):
         given += chat or _turns(plain_text(prompt), "user")
     answers = chats[-1] or _turns(answer_text(answer), "assistant")
+    if needs_answer and prompts and not given and answers and answers[0]["role"] == "assistant":
+        raise TaperedError("has no prompt. Correct or remove it.")
     if given and answers[: len(given)] == given:  # some data sets repeat the prompt in the completion
         answers = answers[len(given) :]
     return _chat(names, given + answers, len(given), row)

@@ -1,6 +1,8 @@
 """Reads the rows of a task into a temporary file, with their answers marked."""
 
 import contextlib
+import itertools
+import json
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -9,16 +11,16 @@ import numpy as np
 
 from ..aliases import Config, Tokenizer
 from ..errors import TaperedError
-from .encoding import MOST_TURNS, Encoded, RowEncoder
+from .encoding import Encoded, RowEncoder
 from .examples import IGNORED, Examples
 from .reading import Reading
+from .rows import MOST_TURNS
 from .sources import Data, DataLike, explained
-from .template_options import fixed_options, reads, with_options
+from .template_options import REASONING_SWITCHES, fixed_options, reads, with_options
 from .templates import PromptMisfit
 from .tokens import check_vocabulary, token_limit, window_length
 
 DEFAULT_LENGTH = 2048
-_REASONING_SWITCHES = ("enable_thinking", "thinking")
 
 
 def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Config, seq_len: int | None) -> Examples:
@@ -31,9 +33,18 @@ def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Conf
         return data
     longest = window_length(seq_len, config, DEFAULT_LENGTH)
     fixed = fixed_options(tokenizer)
-    switches = [name for name in _REASONING_SWITCHES if reads(tokenizer, name)]
-    if not switches or switches[0] in fixed:
+    switches = [name for name in REASONING_SWITCHES if reads(tokenizer, name)]
+    if not switches:
         return _read(Data.of(data), tokenizer, config, longest)
+    switch = switches[0]
+    if switch in fixed:
+        try:
+            return _read(Data.of(data), tokenizer, config, longest)
+        except PromptMisfit as error:
+            setting = f"{switch}={json.dumps(fixed[switch])}"
+            raise PromptMisfit(
+                f"{error} The template has {setting} fixed. Change it with --template-option."
+            ) from error
 
     data = Data.of(data).repeatable()
     try:
@@ -41,7 +52,7 @@ def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Conf
     except PromptMisfit:
         for is_on in (True, False):
             with contextlib.suppress(PromptMisfit):
-                return _read(data, with_options(tokenizer, {switches[0]: is_on}), config, longest)
+                return _read(data, with_options(tokenizer, {switch: is_on}), config, longest)
         raise
 
 
@@ -52,6 +63,7 @@ def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> Exa
     numbers: list[int] = []
     is_whole: list[bool] = []
     left_out = 0
+    answer_tokens: set[int] = set()
     with tempfile.TemporaryFile() as file:
         for number, sequence in _sequences(data, RowEncoder(tokenizer, longest), reading):
             check_vocabulary(sequence.ids, config.vocab_size)
@@ -62,6 +74,7 @@ def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> Exa
                 continue
             labels = np.where(sequence.is_answer, sequence.ids, IGNORED)
             file.write(np.stack([sequence.ids, labels], axis=1).astype(np.int32).tobytes())
+            answer_tokens.update(_inside_answers(sequence))
             lengths.append(len(sequence.ids))
             numbers.append(number)
             is_whole.append(sequence.is_whole)
@@ -70,11 +83,22 @@ def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> Exa
                 reading.is_stopped = True
                 break
         _report_cut_rows(data, is_whole, left_out, longest, config)
+        added = tokenizer.added_tokens_decoder
+        reading.special_tokens = [
+            added[token].content for token in sorted(answer_tokens & added.keys()) if added[token].special
+        ]
         reading.show()
         file.flush()
         pairs = np.memmap(file, dtype=np.int32, mode="r", shape=(reading.tokens, 2))
     sizes = np.array(lengths)
     return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole), left_out, reading, np.array(numbers))
+
+
+def _inside_answers(sequence: Encoded) -> Iterator[int]:
+    """The tokens of its answers, without the one that ends each."""
+    for token, (is_answer, goes_on) in zip(sequence.ids, itertools.pairwise(sequence.is_answer), strict=False):
+        if is_answer and goes_on:
+            yield token
 
 
 def _sequences(data: Data, encoder: RowEncoder, reading: Reading) -> Iterator[tuple[int, Encoded]]:

@@ -17,6 +17,7 @@ from ..errors import TaperedError
 TemplateOptions = dict[str, Any]
 
 DATE = "date"  # the option that stands for what `strftime_now` gives
+REASONING_SWITCHES = ("enable_thinking", "thinking")
 _OPENING = "{#- Options that were fixed when this model was made #}\n"
 _CLOSING = "{#- End of the options #}\n"
 _SETTING = re.compile(r"^\{%- set (\w+) = (.*) %\}$", re.MULTILINE)
@@ -86,6 +87,8 @@ def _check_option(tokenizer: Tokenizer, name: str, value: Any) -> None:
     is_plain = isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value))
     if not is_plain:
         raise TaperedError(f"The template option {name} is {value!r:.60}. Give true, false, a number or a text.")
+    if name in REASONING_SWITCHES and not isinstance(value, bool):
+        raise TaperedError(f"The template option {name} is {value!r:.60}. Give true or false.")
     if name == DATE:
         try:
             datetime.date.fromisoformat(value)

@@ -9,6 +9,7 @@ from typing import Any
 from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
 from .chats import REASONING_KEYS, Chat, Turn
+from .values import leaves
 
 _MARK = "XQZMARKZQX"  # a text that no template has, and that none would change
 _QUESTION: Turn = {"role": "user", "content": "Question"}
@@ -62,12 +63,13 @@ class ChatTemplate:
     def whole_text(self, chat: Chat) -> str:
         """All of the chat, as running text."""
         text = self.render(chat.turns, chat.tools)
-        for index, turn in enumerate(chat.turns):
+        count = len(chat.turns)
+        first = 0
+        if chat.system_prompt is not None and count > 1:
             # Some templates show the system turn only with a request that is still open.
-            if turn["role"] == "system" and index == 0 and len(chat.turns) > 1:
-                self.check_shown(chat, range(1), 2, self.render(chat.turns[:2], chat.tools, ask=True))
-            else:
-                self.check_shown(chat, range(index, index + 1), len(chat.turns), text, ask=False)
+            self.check_shown(chat, range(1), 2, self.render(chat.turns[:2], chat.tools, ask=True))
+            first = 1
+        self.check_shown(chat, range(first, count), count, text, ask=False)
         self.check_tools_shown(chat)
         return text
 
@@ -76,6 +78,7 @@ class ChatTemplate:
 
         A template passes over what it does not know. It may drop earlier reasoning, as it would for a server.
         """
+        doubtful = []
         for index in indices:
             turn = chat.turns[index]
             if not all(_holds(text, call["function"]["name"]) for call in turn.get("tool_calls", ())):
@@ -83,11 +86,18 @@ class ChatTemplate:
             is_telling = turn["role"] == "user" or len(turn["content"]) >= _UNMISTAKABLE_LENGTH
             if turn["role"] == "assistant" or not turn["content"] or (is_telling and _holds(text, turn["content"])):
                 continue
-            # A short text may be there by chance, and a template may take a word such as /no_think out of a long one.
-            turns = chat.turns[:count]
-            turns[index] = turn | {"content": _MARK}
-            if _MARK not in self.render(turns, chat.tools, ask):
-                raise _left_out(f"{turn['role']} turn")
+            doubtful.append(index)
+        if not doubtful:
+            return
+
+        # A short text may be there by chance, and a template may take a word such as /no_think out of a long one.
+        turns = chat.turns[:count]
+        for index in doubtful:
+            turns[index] = turns[index] | {"content": f"{_MARK}{index}Q"}
+        shown = set(re.findall(rf"{_MARK}(\d+)Q", self.render(turns, chat.tools, ask)))
+        for index in doubtful:
+            if str(index) not in shown:
+                raise _left_out(f"{turns[index]['role']} turn")
 
     def check_tools_shown(self, chat: Chat) -> None:
         """Refuse a chat whose list of tools makes no difference to its first prompt."""
@@ -148,18 +158,9 @@ def _texts_of(turn: Turn) -> Iterator[tuple[str, str]]:
     yield "reasoning", turn.get("reasoning_content", "")
     yield "reasoning" if "</think>" in turn["content"] else "answer's text", turn["content"]
     for call in turn.get("tool_calls", ()):
-        for text in _strings_in(call["function"]["name"], call["function"]["arguments"]):
-            yield "tool calls", text
-
-
-def _strings_in(*values: Any) -> Iterator[str]:
-    for value in values:
-        if isinstance(value, dict):
-            yield from _strings_in(*value.keys(), *value.values())
-        elif isinstance(value, list):
-            yield from _strings_in(*value)
-        elif isinstance(value, str):
-            yield value
+        for leaf in leaves([call["function"]["name"], call["function"]["arguments"]]):
+            if isinstance(leaf, str):
+                yield "tool calls", leaf
 
 
 def _holds(rendered: str, text: str) -> bool:

@@ -7,6 +7,7 @@ import decimal
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,17 @@ def is_empty(value: Any) -> bool:
     return is_missing(value) or (isinstance(value, str | list | dict) and not value)
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    """Every key and every single value in an object or a list, however deep."""
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
 def without_nulls(value: Any) -> Any:
     """Arrow gives every object in a column the keys of all of them, with null for those that it lacks."""
     if isinstance(value, dict):
@@ -69,7 +81,8 @@ def scalar_text(value: Any) -> str:
         return "true" if value else "false"
     if isinstance(value, str | int | float | np.number | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    raise TaperedError(f"holds a {type(value).__name__} where text or messages belong. Give a row for each example.")
+    fix = "Give a row for each example, or write it as a string." if isinstance(value, list) else "Give it as a string."
+    raise TaperedError(f"holds a {type(value).__name__} where text or messages belong. {fix}")
 
 
 def json_text(value: Any) -> str:

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ..aliases import Name
 from ..checkpoint.history import Step, learned_task, public_name
@@ -69,15 +70,21 @@ def export(
         serving = _write(source, writer, step, result)
     if format == "gguf":
         step.notes.append(f"The file takes {path.stat().st_size / 1e6:,.1f} MB.")
-    if _is_raw_task(writer):
-        step.notes.append("It learned its task with no chat template, so send prompts to /v1/completions.")
+    step.notes += _how_to_ask(learned_task(writer.origin.steps))
     shown = str(Path(out)) if not str(out).startswith("-") else f"./{out}"
     return "\n".join([*step.notes, f"Wrote {shown}. Serve it with:", serving.format(shlex.quote(shown))])
 
 
-def _is_raw_task(writer: Writer) -> bool:
-    task = learned_task(writer.origin.steps)
-    return task is not None and not task["is_chat"]
+def _how_to_ask(task: dict[str, Any] | None) -> list[str]:
+    """What a client must do, for a model that learned a task, to send the prompts that it learned from."""
+    if task is None:
+        return []
+    if not task["is_chat"]:
+        return ["It learned its task with no chat template, so send prompts to /v1/completions."]
+    told = [name.replace("_", " ") for name in ("system_prompt", "tools") if task.get(name)]
+    if not told:
+        return []
+    return [f"With every request, send the {' and '.join(told)} of its task, which the checkpoint's card shows."]
 
 
 def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
@@ -96,7 +103,8 @@ def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
             "legal_texts": {f.name: f.read_text("utf-8", "replace") for f in writer.origin.legal_files},
         }
         quantize = step.options.get("quantize")
-        note = write_gguf(model, writer.tokenizer, papers, result, quantize, result.parent, _is_raw_task(writer))
+        task = learned_task(writer.origin.steps)
+        note = write_gguf(model, writer.tokenizer, papers, result, quantize, result.parent, task)
         step.notes.append(note)
         return "llama-server -m {}"
     foreign = as_decilm(model, result.parent) if format == "decilm" else as_mlx(model, result.parent)

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..aliases import Tokenizer
 from ..data.encoding import RowEncoder
+from ..data.template_options import reads
 from ..errors import TaperedError, require
 from .gguf_checking import SAMPLE_CHAT, adds_space_after_special, chat_opening
 
@@ -37,6 +38,7 @@ _SPLITTING_RULES = {
 }
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
+_GIVEN_BY_LLAMA_CPP = ("date_string", "datetime")  # to every template. transformers leaves them undefined
 _UNKNOWN = "llama.cpp has no rule that splits text as this tokenizer does. Use --format transformers."
 
 
@@ -46,12 +48,14 @@ def add_vocabulary(
     vocab_size: int,
     stops: Sequence[int] = (),
     for_chat: bool = False,
+    shown: Collection[str] = (),
 ) -> None:
     """Write the tokenizer and its chat template.
 
     Args:
         stops: The tokens at which transformers stops, if they are not just the tokenizer's end token.
         for_chat: llama.cpp opens a chat and a plain prompt in one way. Where transformers does not, suit the chat.
+        shown: Special tokens that are part of answers, such as labels. llama.cpp would leave them out of its text.
     """
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     model = spec["model"]
@@ -73,7 +77,8 @@ def add_vocabulary(
         writer.add_tokenizer_pre(_splitting_rule(spec))
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
         writer.add_token_list(tokens)
-    writer.add_token_types([_kind(by_id.get(i), added.get(i), model["byte_fallback"]) for i in range(vocab_size)])
+    kinds = [_kind(by_id.get(index), added.get(index), model["byte_fallback"], shown) for index in range(vocab_size)]
+    writer.add_token_types(kinds)
     writer.add_name(_name_for(tokenizer))
 
     for role in ("bos", "unk", "pad"):
@@ -126,6 +131,9 @@ def _name_for(tokenizer: Tokenizer) -> str:
 
 def _add_template(writer: Any, tokenizer: Tokenizer, for_chat: bool) -> None:
     opening = "{{- ' ' }}" if for_chat and chat_opening(tokenizer) else ""
+    for name in _GIVEN_BY_LLAMA_CPP:
+        if reads(tokenizer, name):
+            opening += f"{{%- set {name} = left_undefined %}}"
     template = tokenizer.chat_template
     if isinstance(template, dict):
         writer.add_chat_template([{"name": name, "template": opening + text} for name, text in template.items()])
@@ -159,12 +167,12 @@ def _splitting_rule(spec: dict[str, Any]) -> str:
     return _SPLITTING_RULES[tuple(steps)]
 
 
-def _kind(token: str | None, added: Any, has_byte_tokens: bool) -> int:
+def _kind(token: str | None, added: Any, has_byte_tokens: bool, shown: Collection[str]) -> int:
     kinds = require("gguf", extra="gguf").TokenType
     if token is None:
         return kinds.UNUSED
     if has_byte_tokens and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
         return kinds.BYTE
     if added is not None:
-        return kinds.CONTROL if added.special else kinds.USER_DEFINED
+        return kinds.CONTROL if added.special and token not in shown else kinds.USER_DEFINED
     return kinds.NORMAL

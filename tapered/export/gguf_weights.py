@@ -46,19 +46,20 @@ def write_gguf(
     path: Path,
     quantize: str | None = None,
     work: Path | None = None,
-    is_raw_task: bool = False,
+    task: dict[str, Any] | None = None,
 ) -> str:
     """Returns what llama.cpp makes of it.
 
     Args:
         quantize: A type that has been checked.
         work: A folder for the files between.
-        is_raw_task: The model learned its task with no chat template, so plain prompts matter and chats do not.
+        task: The facts of the rows that the model was made to answer, if it was.
     """
     choice = choose_architecture(model.config)
     held = padded(model, _widths(model.config, choice, quantize), _kv_heads(model.config, choice), work)
     tensors = stored_tensors(held)
-    for_chat = not is_raw_task and _takes_chats(tokenizer)
+    for_chat = (task is None or task["is_chat"]) and _takes_chats(tokenizer)
+    shown = [] if task is None else task.get("special_tokens", [])
 
     is_built_in = quantize is None or quantize in BUILT_IN_TYPES
     plain = path if is_built_in else (work or path.parent) / f"{path.name}.plain"
@@ -71,7 +72,7 @@ def write_gguf(
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, held.config, choice)
-    add_vocabulary(writer, tokenizer, model.config.vocab_size, stop_tokens(model.generation_config), for_chat)
+    add_vocabulary(writer, tokenizer, model.config.vocab_size, stop_tokens(model.generation_config), for_chat, shown)
     notes = _describe(model, held, choice) + _add_generation_settings(writer, model)
 
     def data(title: str) -> Iterator[tuple[str, np.ndarray, Any]]:

@@ -142,6 +142,8 @@ class _Judge:
         self.device = device
         self.ends = {tokenizer.eos_token_id, *stop_tokens(model.generation_config)}
         self.is_steered = bool(steering_settings(model.generation_config))
+        stop_strings = model.generation_config.stop_strings or []
+        self.stop_strings = [stop_strings] if isinstance(stop_strings, str) else stop_strings
         self._wrong: set[int] = set()
         # Those that wait are batched by their prompts' length, since a penalty would count any padding as text.
         self._waiting: dict[tuple[int, int], list[_Question]] = defaultdict(list)
@@ -184,7 +186,9 @@ class _Judge:
             )
         for question, written in zip(questions, sequences[:, length:].tolist(), strict=True):
             answer = list(itertools.takewhile(lambda token: token not in ends, written))
-            if len(answer) == len(written) or self._text(answer).strip() != self._text(question.answer[:-1]).strip():
+            text = self._text(answer)
+            has_ended = len(answer) < len(written) or any(stop in text for stop in self.stop_strings)
+            if not has_ended or text.strip() != self._text(question.answer[:-1]).strip():
                 self._wrong.add(question.row)
 
     def _follows(self, question: _Question) -> bool:

@@ -98,7 +98,7 @@ def generate(
         raise TaperedError(f"The prompt fills the model's {config.max_position_embeddings} positions. Shorten it.")
     if room < check_count("max_new_tokens", max_new_tokens):
         warnings.warn(f"The model's positions leave room for only {room} new tokens.", stacklevel=2)
-    torch.manual_seed(check_count("seed", seed, low=0, high=2**32 - 1))
+    check_count("seed", seed, low=0, high=2**32 - 1)
 
     place = pick_device(device)
     source.dtype = pick_dtype(dtype, torch.float32 if place.type == "cpu" else config.dtype)
@@ -107,20 +107,24 @@ def generate(
     if model.generation_config.pad_token_id is None:
         settings["pad_token_id"] = tokenizer.eos_token_id
     # It stops wherever exact match takes an answer to end.
-    ends = [*stop_tokens(model.generation_config), tokenizer.eos_token_id, encoder.end_of_turn if is_chat else None]
+    ends = [*stop_tokens(model.generation_config), tokenizer.eos_token_id]
+    if is_chat:
+        ends += encoder.answer_ends
     known_ends = [token for token in dict.fromkeys(ends) if token is not None]
 
     inputs = torch.tensor([ids], device=place)
     started = time.perf_counter()
-    sequences = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=min(max_new_tokens, room),
-        eos_token_id=known_ends or None,
-        tokenizer=tokenizer if model.generation_config.stop_strings else None,
-        streamer=None if on_text is None else _Streamer(tokenizer, known_ends, on_text),
-        **settings,
-    )
+    with torch.random.fork_rng(devices=[place] if place.type == "cuda" else []):
+        torch.manual_seed(seed)
+        sequences = model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=min(max_new_tokens, room),
+            eos_token_id=known_ends or None,
+            tokenizer=tokenizer if model.generation_config.stop_strings else None,
+            streamer=None if on_text is None else _Streamer(tokenizer, known_ends, on_text),
+            **settings,
+        )
     seconds = time.perf_counter() - started
     new = sequences[0, len(ids) :].tolist()
     text = tokenizer.decode([token for token in new if token not in known_ends], clean_up_tokenization_spaces=False)

@@ -17,8 +17,11 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import tapered
+from tapered.conversion.corpora.text import Text
 from tapered.conversion.corpora.varying import Variations
+from tapered.conversion.options import Options
 from tapered.data import read_task_rows
+from tapered.devices import Compute
 from tapered.surgery.vocabulary import Vocabulary, with_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
@@ -164,3 +167,17 @@ def test_variations_exchange_what_is_copied_and_nothing_else():
     assert len(made) > 8
     # There the rest of the answer depends on the copied word, so exchanging that would teach a falsehood.
     assert variations.of(21, np.random.default_rng(0)) is None
+
+
+def test_a_respelled_window_is_scored_whole_even_if_it_outgrows_the_positions(text_file):
+    tokenizer, model = tiny.tokenizer(), tapered.convert(tiny.stock_model(max_position_embeddings=32), "keep")
+    model.lm_head.weight.data.zero_()  # so that every token costs the logarithm of the vocabulary's size
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    spec["model"]["merges"] = []
+    in_bytes = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)))
+    text = Text(Options(data=text_file, samples=4, seq_len=32), model.config, tokenizer, Compute.pick("cpu"))
+
+    windows = [text.split.tokens.window(start, 32) for start in text.split.held_out_starts]
+    characters = sum(len(tokenizer.decode(window[1:])) for window in windows)
+    score = text.respelled(in_bytes).score(model)
+    assert score.loss * score.tokens == pytest.approx(characters * np.log(tiny.VOCAB), rel=1e-4)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import tapered
 from tapered import Data, TaperedError
-from tapered.data import encoding, read_task_rows, template_options
+from tapered.data import read_task_rows, template_options
 from tapered.data.encoding import RowEncoder
 from tapered.data.template_options import fixed_options, with_job_date, with_options
 
@@ -173,8 +173,10 @@ def test_reasoning_that_would_be_lost_or_never_closed_is_refused(kind):
 
 def test_a_switch_that_was_set_is_not_changed_to_suit_the_rows():
     tokenizer = with_options(tokenizer_for(TEMPLATES["qwen3_5_nothink"]), {"enable_thinking": False})
-    with pytest.raises(TaperedError, match="cannot follow its prompt"):
+    with pytest.raises(TaperedError, match=r"cannot follow its prompt.*enable_thinking=false fixed"):
         read(tokenizer, [{"messages": CHATS["reasoning"][0]}])
+    with pytest.raises(TaperedError, match="Give true or false"):
+        with_options(tokenizer, {"enable_thinking": "no"})
 
 
 def test_rows_from_a_generator_are_all_read_when_a_later_one_sets_the_switch():
@@ -271,7 +273,7 @@ def test_only_what_is_kept_is_tokenised():
 
 
 def test_a_row_past_the_limits_is_refused(monkeypatch):
-    monkeypatch.setattr(encoding, "MOST_CHARACTERS", 50)
+    monkeypatch.setattr("tapered.data.rows.MOST_CHARACTERS", 50)
     with pytest.raises(TaperedError, match="Row 1 has 61 characters, and the limit is 50"):
         read(tiny.tokenizer(), [{"prompt": "a" * 60, "completion": "b"}])
     with pytest.raises(TaperedError, match="10,002 turns"):
@@ -283,3 +285,19 @@ def test_an_answer_that_joins_its_prompt_gains_no_space():
     prompt, answer = RowEncoder(tokenizer, 99).pair("The ba", "rn")
     assert prompt == tokenizer("The ba").input_ids
     assert tokenizer.decode(prompt + answer, skip_special_tokens=True) == "The barn"
+
+
+def test_a_long_chat_as_running_text_is_rendered_a_few_times_and_has_a_limit(monkeypatch):
+    tokenizer, renders = tiny.tokenizer(), []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: renders.append(1) or render(*a, **k))
+    results = [{"role": "tool", "content": "ok"}]
+    tapered.data.tokenize([{"messages": [user("Go"), *results * 400, assistant("Done")]}], tokenizer, 1000)
+    assert len(renders) < 6
+    with pytest.raises(TaperedError, match="10,001 turns, and the limit is 10,000"):
+        tapered.data.tokenize([{"messages": [user("Go"), *results * 10_000]}], tokenizer, 1000)
+
+
+def test_generation_knows_the_end_of_a_call_to_a_tool():
+    tokenizer = tokenizer_for(TEMPLATES["gptoss"])
+    assert tokenizer.convert_ids_to_tokens(RowEncoder(tokenizer, 4096).answer_ends) == ["<|return|>", "<|call|>"]

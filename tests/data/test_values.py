@@ -120,3 +120,21 @@ def test_a_list_of_rows_is_data(source):
     assert tapered.evaluate(source, rows, answers_only=True) == tapered.evaluate(
         source, Data([rows]), answers_only=True
     )
+
+
+def test_entities_of_the_type_text_are_not_taken_for_parts():
+    entities = [{"type": "text", "value": "hi", "start": 3}, {"type": "text", "value": "yo", "start": 9}]
+    assert contents([{"prompt": "Q", "completion": entities}]) == [["Q", json.dumps(entities)]]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "cause"),
+    [
+        (None, {"content": "A"}, "has no prompt"),
+        ("Q", {"tool_calls": [{"name": "f", "arguments": {"x": [float("nan")]}}]}, "has NaN in a tool call"),
+    ],
+)
+def test_a_missing_part_of_a_chat_is_not_learned(prompt, answer, cause):
+    rows = [{"system": "Be brief", "prompt": prompt, "completion": [{"role": "assistant", **answer}]}]
+    with pytest.raises(TaperedError, match=f"Row 1 {cause}"):
+        contents(rows)

@@ -74,3 +74,11 @@ def test_a_tuned_model_stops_at_its_templates_end_token(source, tmp_path):
         tapered.evaluate(tmp_path / "base", data, answers_only=True)
     tapered.train(tmp_path / "base", tmp_path / "tuned", data, answers_only=True, max_steps=1)
     assert GenerationConfig.from_pretrained(tmp_path / "tuned").eos_token_id == [2, 0]
+
+
+def test_an_answer_that_ends_on_a_stop_string_is_right_in_any_batch(tuned):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tuned), tiny.tokenizer()
+    model.generation_config.stop_strings = ["milk"]
+    rows = [row for row in tiny.requests(32) if row["completion"] == " milk"]
+    for count in (1, len(rows)):
+        assert tapered.evaluate(model, rows[:count], tokenizer=tokenizer, answers_only=True).exact_match == 1

@@ -139,3 +139,9 @@ def test_a_config_takes_the_shape_options_or_says_where_they_go():
 def test_a_shape_that_cannot_be_built_is_refused(family, shape, cause):
     with pytest.raises(tapered.TaperedError, match=cause):
         tapered.taper(tiny.stock_config(family), **shape)
+
+
+def test_heads_alone_leave_the_widths_as_they_are():
+    heads = [2, 0, 1, 2, 2, 2]
+    assert tapered.taper(tiny.stock_config(), kv_heads=heads).widths == [64] * 6
+    assert tapered.taper(tiny.stock_config(), "cosine", kv_heads=heads).widths[0] == 96

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tapered
+from tapered.data.template_options import with_options
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*positions leave room")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on PATH")
@@ -129,6 +130,27 @@ def test_labels_that_are_special_tokens_are_scored_and_shown(tmp_path):
     assert commands.succeed("generate", tuned, "The barn found the cat") == "<POS>\n"
     ends = json.loads((tuned / "generation_config.json").read_text())["eos_token_id"]
     assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<|end|>"]
+
+    if shutil.which("llama-server"):
+        printed = commands.succeed("export", tuned, tmp_path / "a.gguf")
+        assert "send the system prompt" in printed
+        with commands.serving([*printed.splitlines()[-1].split(), "--no-warmup", "--no-webui"]) as ask:
+            reply = ask("chat/completions", messages=right[0]["messages"][:2], temperature=0, max_tokens=4)
+        assert reply["choices"][0]["message"]["content"] == right[0]["messages"][2]["content"]
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize("options", [{}, {"date_string": "1 May 2020"}])
+def test_the_server_gives_a_template_no_date_that_transformers_does_not(options, tmp_path):
+    dated = '{% if not date_string is defined %}{% set date_string = "Lammas" %}{% endif %}{{ date_string }}'
+    tokenizer = with_options(for_chat(tiny.tokenizer(), opening=dated), options)
+    command = commands.succeed("export", save(tmp_path / "in", tokenizer), tmp_path / "a.gguf").splitlines()[-1].split()
+    turns = [{"role": "user", "content": "The cat"}]
+    with commands.serving([*command, "--no-warmup", "--no-webui"]) as ask:
+        reply = ask("chat/completions", messages=turns, max_tokens=1, grammar='root ::= "a"', verbose=True)
+    expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    assert reply["__verbose"]["prompt"] == expected
 
 
 @pytest.mark.slow

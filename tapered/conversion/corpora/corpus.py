@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from ...aliases import Model, Tokenizer
 from ...data import Reading
@@ -76,6 +77,9 @@ class Corpus(ABC):
     def varied(self, index: int, random: np.random.Generator) -> Batch | None:
         """A new row that is made from one of `training`, or `None` if there is no way to make one."""
         return None
+
+    def teach_ends(self, settings: GenerationConfig) -> None:  # noqa: B027
+        """Make generation stop at the tokens with which the answers end, if there are answers."""
 
     @abstractmethod
     def fingerprint(self) -> bytes | memoryview:

@@ -4,10 +4,10 @@ import copy
 import hashlib
 import warnings
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from ...aliases import Config, Model, Tokenizer
 from ...data import Data, DataLike, Examples, read_task_rows
@@ -55,6 +55,7 @@ class Task(Corpus):
         self.options = options
         self.config = config
         self.compute = compute
+        self._variations: Variations | None = None  # found when first asked for
         self._data = self._kept(options.data)
         self._eval_data = None if options.eval_data is None else self._kept(options.eval_data)
 
@@ -92,12 +93,15 @@ class Task(Corpus):
     def training(self) -> Examples:
         return self._training
 
-    @cached_property
-    def _variations(self) -> Variations:
-        return Variations(self.training, self.tokenizer, self.config.max_position_embeddings)
-
     def varied(self, index: int, random: np.random.Generator) -> Batch | None:
-        return None if self.options.cut is None else self._variations.of(index, random)
+        if self.options.cut is None:
+            return None
+        if self._variations is None:
+            self._variations = Variations(self.training, self.tokenizer, self.config.max_position_embeddings)
+        return self._variations.of(index, random)
+
+    def teach_ends(self, settings: GenerationConfig) -> None:
+        self.training.teach_ends(settings)
 
     def fingerprint(self) -> bytes:
         return hashlib.sha256(self.training.fingerprint().encode() + self.training.starts.tobytes()).digest()
@@ -121,7 +125,7 @@ class Task(Corpus):
 
     def respelled(self, tokenizer: Tokenizer) -> "Task":
         other = copy.copy(self)
-        vars(other).pop("_variations", None)
+        other._variations = None
         other.tokenizer = with_options(tokenizer, self._template_options)
         rows = self._read_again(self._data, other.tokenizer)
         held_out = rows if self._eval_data is None else self._read_again(self._eval_data, other.tokenizer)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from functools import cached_property
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +54,8 @@ class Text(Corpus):
         self.calibration_tokens = self.samples * self.length
         self._split: Split | None = None
         self._new_tokenizer: Tokenizer | None = None
+        self._writer: Model | None = None
+        self._folder: Path | None = None
         if options.data is not None:
             tokens = tokenize(options.data, tokenizer, config.vocab_size)
             self.readings["data"] = tokens.reading
@@ -84,6 +86,7 @@ class Text(Corpus):
         saved = None if self._folder is None else self._folder / "text.safetensors"
         if saved is not None and saved.exists():
             return load_file(saved)["rows"].clone()
+        assert self._writer is not None  # `prepare` has given it
         torch.manual_seed(self.options.seed)
         rows = write_rows(self._writer, count, self.length, self.compute)
         if saved is not None:
@@ -92,13 +95,13 @@ class Text(Corpus):
             saved.with_suffix(".partial").replace(saved)
         return rows
 
-    def _rows(self, starts: np.ndarray, longest: int) -> Rows:
+    def _rows(self, starts: np.ndarray, longest: int | None) -> Rows:
         windows = PackedWindows(self.split.tokens, starts, self.split.length)
         if self._new_tokenizer is None:
             return windows
         return _Respelled(windows, self.tokenizer, self._new_tokenizer, longest)
 
-    @cached_property
+    @property
     def training(self) -> Rows:
         return self._rows(self.split.training_starts(), self.split.length)
 
@@ -117,7 +120,6 @@ class Text(Corpus):
         other = copy.copy(self)
         other._split = self.split
         other._new_tokenizer = tokenizer
-        vars(other).pop("training", None)
         return other
 
     @torch.no_grad()
@@ -125,10 +127,11 @@ class Text(Corpus):
         """The losses are for each of the source's tokens, so that they compare however the text is spelled."""
         depths = sorted({model.config.num_hidden_layers, *(depths or ())})
         device = self.compute.device
-        rows = self._rows(self.split.held_out_starts, model.config.max_position_embeddings)
+        rows = self._rows(self.split.held_out_starts, longest=None)
+        batches = [part for batch in _batches(rows) for part in _in_parts(batch, model.config.max_position_embeddings)]
         totals = dict.fromkeys(depths, 0.0)
         with streamed(model, device):
-            for batch in progress("Scoring", _batches(rows), unit="batch"):
+            for batch in progress("Scoring", batches, unit="batch"):
                 scores = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), depths)
                 for depth in depths:
                     totals[depth] += scores[depth][0]
@@ -142,10 +145,17 @@ def _batches(rows: Rows) -> list[Batch]:
     return [pad([rows[index] for index in group.tolist()]) for group in groups]
 
 
+def _in_parts(batch: Batch, positions: int) -> Iterator[Batch]:
+    """A respelled window may outgrow the model's positions. Each of its tokens is then scored in exactly one part."""
+    length = batch["input_ids"].shape[1]
+    for start in range(0, length - 1, positions - 1):
+        yield {name: tensor[:, start : start + positions] for name, tensor in batch.items()}
+
+
 class _Respelled:
     """Windows of one tokenizer's tokens, each as up to `longest` of another's."""
 
-    def __init__(self, windows: PackedWindows, old: Tokenizer, new: Tokenizer, longest: int) -> None:
+    def __init__(self, windows: PackedWindows, old: Tokenizer, new: Tokenizer, longest: int | None) -> None:
         self.windows = windows
         self.old = old
         self.new = new

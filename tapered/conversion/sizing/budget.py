@@ -8,7 +8,7 @@ import torch
 
 from ...aliases import Config
 from ...configuration.counting import count_parameters, empty_model, total_parameters
-from ...configuration.model_shape import Kind, ModelShape
+from ...configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ...configuration.sizes import as_size, check_size
 from ...errors import TaperedError
 from ...families.abilities import can_lose_layers, can_shape_blocks, has_towers
@@ -16,7 +16,6 @@ from ...surgery.blocks import blocks_of
 from ...surgery.vocabulary import token_price
 from .choosing import BlockOffer, LayerOffer, choose, round_down
 
-BLOCK_KINDS = (Kind.MLP, Kind.ATTENTION)
 USUAL_FEWEST_TOKENS = 300  # every byte, and some special tokens. The tokenizer has the real number
 _BLOCK_TIME_PER_CHANNEL = 256  # a block's fixed costs take about as long as this many weights for each channel
 _MOST_VOCABULARY_SHARE = 1 / 3  # of the result, for the tokens that its rows use

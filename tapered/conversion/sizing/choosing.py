@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...configuration.model_shape import Kind
+from ...configuration.model_shape import BLOCK_KINDS, Kind
 from ...configuration.schedules import WIDTH_MULTIPLE
 
 
@@ -120,7 +120,8 @@ def _moves(layer: LayerOffer, most_saving: float) -> list[_Move]:
             moves.append(_Move(kind, block.count, block.harm_of(block.count), saving, blocks_emptied=1))
     if layer.harm is not None and layer.parameters:
         harm_left = layer.harm - sum(block.harm_so_far for block in layer.blocks.values())
-        blocks_left = 2 - (len(layer.blocks) - len(blocks))
+        emptied = len(layer.blocks) - len(blocks)
+        blocks_left = len(BLOCK_KINDS) - emptied
         moves.append(_Move(Kind.LAYERS, 1, max(harm_left, 0.0), layer.parameters, blocks_left))
     return moves
 

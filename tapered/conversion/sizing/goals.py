@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ...aliases import Config
 from ...configuration.counting import Scheduled, count_parameters, empty_model, total_parameters
-from ...configuration.model_shape import Kind, ModelShape
+from ...configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ..options import Options
 from ..weighing.weighing import Weighing
-from .budget import BLOCK_KINDS, Budget
+from .budget import Budget
 from .choosing import allocate
 
 
