@@ -89,7 +89,7 @@ def serving(command):
 
     def ask(path, **body):
         data, headers = json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
-        address = f"http://127.0.0.1:{port}/{'v1/' * bool(body)}{path}"
+        address = f"http://127.0.0.1:{port}{path if path.startswith('/') else f'/v1/{path}'}"
         with opener.open(urllib.request.Request(address, data, headers), timeout=60) as response:
             return json.load(response)
 
@@ -98,7 +98,7 @@ def serving(command):
             for _ in range(900):
                 assert server.poll() is None, "the server stopped"
                 with contextlib.suppress(OSError):
-                    ask("health")
+                    ask("/health")
                     break
                 time.sleep(0.1)
             yield ask

@@ -148,9 +148,9 @@ def test_the_server_gives_a_template_no_date_that_transformers_does_not(options,
     command = commands.succeed("export", save(tmp_path / "in", tokenizer), tmp_path / "a.gguf").splitlines()[-1].split()
     turns = [{"role": "user", "content": "The cat"}]
     with commands.serving([*command, "--no-warmup", "--no-webui"]) as ask:
-        reply = ask("chat/completions", messages=turns, max_tokens=1, grammar='root ::= "a"', verbose=True)
+        reply = ask("/apply-template", messages=turns)
     expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    assert reply["__verbose"]["prompt"] == expected
+    assert reply["prompt"] == expected
 
 
 @pytest.mark.slow

@@ -208,9 +208,10 @@ def _probe_of_logits(logits: torch.Tensor) -> torch.Tensor:
     """A random sum, whose gradient's covariance is the Gauss-Newton curvature of the cross-entropy."""
     chances = (logits.detach() / _TEMPERATURE).softmax(-1)
     signs = 2 * torch.randint(2, logits.shape, dtype=torch.int8) - 1
-    noise = chances.sqrt() * signs.to(logits)
-    noise -= chances * noise.sum(-1, keepdim=True)
-    return (noise * logits).sum()
+    # In place, since each of these has a whole vocabulary for every token.
+    noise = chances.sqrt().mul_(signs.to(logits.device))
+    noise -= chances.mul_(noise.sum(-1, keepdim=True))
+    return torch.dot(noise.flatten(), logits.flatten())
 
 
 def _probe_of_states(by_depth: list[torch.Tensor], weight: float) -> torch.Tensor:
