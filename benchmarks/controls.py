@@ -22,24 +22,32 @@ from .measuring import append_run, hardware, read_runs
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
 ROWS_PER_STEP = 16
 HEAL_TOKENS = 1_000_000
+RECORDS = Path(__file__).with_name("records")
+_RATES = (1e-4, 3e-4, 1e-3, 3e-3)
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """A stock model, tuned for one pass over the rows and then for `more_tokens`, in one schedule."""
+    """A stock model, tuned for one pass over the rows and then for `more_tokens`, in one schedule.
+
+    With `from_scratch`, `model` names an earlier run, whose shape and tokenizer get random weights.
+    """
 
     model: str
     learning_rate: float
     more_tokens: int = HEAL_TOKENS
+    from_scratch: bool = False
 
     def make(self, rows: Path, out: Path) -> None:
         # Tokens are counted with the source's tokenizer, so that every model takes the same steps over the same rows.
         row_count, token_count = count_rows_and_tokens(rows)
         passes = 1 + self.more_tokens / token_count
         tapered.train(
-            self.model,
+            out.with_name(self.model) if self.from_scratch else self.model,
             out,
             rows,
+            from_scratch=self.from_scratch,
+            schedule="keep",
             answers_only=True,
             learning_rate=self.learning_rate,
             per_device_train_batch_size=ROWS_PER_STEP,
@@ -80,8 +88,9 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     **{
         f"pythia-{size}-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate)
         for size in ("31m", "70m")
-        for rate in (1e-4, 3e-4, 1e-3, 3e-3)
+        for rate in _RATES
     },
+    **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True) for rate in _RATES},
 }
 
 
@@ -102,10 +111,12 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     started = time.process_time()
     control.make(args.data, out)
     seconds = time.process_time() - started
+    model = AutoModelForCausalLM.from_pretrained(out)
     return {
         "name": name,
         "settings": asdict(control),
-        "parameters": AutoModelForCausalLM.from_pretrained(out).num_parameters(),
+        "parameters": model.num_parameters(),
+        "shape": {field: getattr(model.config, field) for field in ("widths", "kv_heads_per_layer", "vocab_size")},
         "valid": score(out, args.valid),
         "test": score(out, args.test),
         "processor_minutes": round(seconds / 60, 1),
@@ -120,7 +131,7 @@ def main() -> None:
     parser.add_argument("--valid", type=Path, required=True, help="rows by which to choose a learning rate")
     parser.add_argument("--test", type=Path, required=True, help="rows to report")
     parser.add_argument("--work", type=Path, default=Path("runs/controls"), help="where the checkpoints go")
-    parser.add_argument("--record", type=Path, default=Path(__file__).with_name("records") / "snips.jsonl")
+    parser.add_argument("--record", type=Path, default=RECORDS / "snips.jsonl")
     args = parser.parse_args()
     for name in args.controls:
         if name not in [recorded["name"] for recorded in read_runs(args.record)]:
