@@ -26,8 +26,12 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=sorted(tiny.FAMILIES))
+OTHER_FAMILIES = [pytest.param(name, marks=pytest.mark.slow) for name in sorted(tiny.FAMILIES) if name != "llama"]
+
+
+@pytest.fixture(params=["llama", *OTHER_FAMILIES])
 def family(request):
+    """The quick tests take Llama alone."""
     return request.param
 
 

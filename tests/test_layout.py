@@ -89,6 +89,7 @@ def test_the_keywords_types_are_the_options_own(keywords, options):
     assert typing.get_type_hints(keywords) | {"schedule": str} == declared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [

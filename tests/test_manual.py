@@ -30,6 +30,7 @@ def labels(output):
     return set(re.findall(r"^([A-Z][A-Za-z -]+?)[\d ]*:", output, re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["task", "exits", "architecture"])
 def test_a_walkthrough_runs_as_written(name, source, text_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -77,6 +77,7 @@ def test_a_planted_ridge_is_found_and_noise_has_none():
     assert "depth 3, the last" in describe_ridge(asdict(profile(states[:3], y)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [tiny.stock_model, tiny.tapered_model])
 def test_measures_ignore_batching_and_leave_the_model_alone(family, make):
     model = make(family).train()
@@ -173,6 +174,7 @@ def test_the_callback_reaches_trackers_and_changes_no_weight(ids, tmp_path):
     assert_close(*results, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_report_in_which_names_stay_text(source, text_file, tmp_path):
     name = shutil.copytree(source, tmp_path / "<b onclick=x>$a_{ 'b")
     (tmp_path / "other.txt").write_text(tiny.story(200)[::-1])

@@ -39,6 +39,7 @@ def card(folder):
     return ModelCard.load(folder / "README.md")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_chain_loads_tokenises_alike_and_names_every_step(source, text_file, rows_file, tmp_path, seed):
     rng, previous, layers = random.Random(seed), source, tiny.LAYERS
@@ -86,6 +87,7 @@ def test_healing_at_equal_widths_is_not_lossless(source, tmp_path):
     assert "not yet trained" in text and "No early exit of this model was trained" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [[], ["--lora"]])
 def test_the_figure_is_that_of_the_weights_as_saved(source, text_file, tmp_path, kind):
     half, held = shutil.copytree(source, tmp_path / "half"), tmp_path / "held.txt"

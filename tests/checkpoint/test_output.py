@@ -103,6 +103,7 @@ def quick(command, text_file):
     return options.get(command, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["convert", "train", "export", "analyze"])
 def test_overwrite_replaces_only_a_checkpoints_files(source, text_file, tmp_path, command):
     mine = [
@@ -164,6 +165,7 @@ def test_a_result_that_differs_on_disk_is_not_put_in_place(source, text_file, tm
     assert "model.norm.weight differs" in result.err and not (tmp_path / "out" / "config.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it reads Linux's list of mapped files")
 @pytest.mark.parametrize(
     "line",

@@ -13,6 +13,7 @@ import tapered
 from tapered.checkpoint.card import Origin, write_card
 
 
+@pytest.mark.slow
 def test_convert_push_then_load_train_and_save_without_the_package(hub, source, text_file, tmp_path):
     commands.succeed("convert", source, tmp_path / "out", "--dwa", "4x5", "--data", text_file)
     commands.succeed("push", tmp_path / "out", "user/model", "--private")
@@ -30,6 +31,7 @@ def test_convert_push_then_load_train_and_save_without_the_package(hub, source, 
     assert "<user> What is the capital of France?\n<assistant>" in shown
 
 
+@pytest.mark.slow
 def test_both_other_ways_to_push_give_repositories_that_load(hub, source, tmp_path):
     hub.repos["user/a"], hub.commits["user/a"], hub.private["user/a"] = {"pytorch_model.bin": b"stale"}, 0, False
     options = ["--schedule", "uniform", "--budget", 2, "--push-to-hub", "user/a"]

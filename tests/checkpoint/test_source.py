@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import tapered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -149,6 +150,7 @@ def test_offline_only_a_cache_that_is_known_to_be_whole_will_do(hub, source, tmp
         assert (tmp_path / "out" / "LICENSE").exists()
 
 
+@pytest.mark.slow
 def test_a_revision_and_a_subfolder_name_the_model(hub, source, text_file, tmp_path):
     commands.succeed("convert", source, wide := tmp_path / "wide", "--schedule", "uniform", "--budget", 2)
     (wide / "LICENSE").unlink()

@@ -15,6 +15,7 @@ def parameters(config):
     return AutoModelForCausalLM.from_config(config).num_parameters()
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.floats(0.45, 1), st.sampled_from([8, 16, 24]), st.booleans(), st.sampled_from([None, "1x1"]))
 def test_a_size_is_never_passed_and_nearly_met(size, multiple, tied, dwa):

@@ -204,6 +204,7 @@ def test_the_reported_loss_is_the_models_own(source, tmp_path):
     assert model.conversion_report.losses["converted"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_plan_needs_no_weights(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     tiny.stock_config(layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
@@ -214,6 +215,7 @@ def test_plan_needs_no_weights(tmp_path):
     assert "needs the weights" in commands.refuse(tmp_path, "plan", tmp_path, "--schedule", "measured")
 
 
+@pytest.mark.slow
 def test_healing_helps_and_trains_dwa(source, text_file):
     model = tapered.convert(source, widths=[1] * 6, dwa="2x2", data=text_file, heal_tokens=20000, **SMALL)
     losses = model.conversion_report.losses
@@ -221,6 +223,7 @@ def test_healing_helps_and_trains_dwa(source, text_file):
     assert all(parameter.requires_grad for parameter in model.parameters()) and not model.training
 
 
+@pytest.mark.slow
 def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch):
     monkeypatch.setattr(healing, "_typical_weight", lambda model: 200.0)
     healed, plain = (tapered.convert(source, data=text_file, heal_tokens=n, **SMALL) for n in (3000, 0))
@@ -228,6 +231,7 @@ def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch):
     assert_close(healed.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_interrupted_healing_resumes_to_the_same_weights(source, text_file, tmp_path, monkeypatch):
     options = ["--data", text_file, "--widths", "1,1,1,1,1,1", "--seq-len", 32, "--heal-tokens", 10240]
     commands.succeed("convert", source, tmp_path / "whole", *options)

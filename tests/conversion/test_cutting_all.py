@@ -44,6 +44,7 @@ def test_a_model_with_every_kind_cut_answers_as_its_source_does(tuned, rows_file
     assert after.exact_match >= 0.97 * before.exact_match > 0.8 and report["exact_match"]["healed"] > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", ["mlp", "attention", "layers", "vocabulary", "mlp,layers"])
 def test_only_the_kinds_that_are_named_go(cut, source, text_file):
     size = 0.97 if cut == "vocabulary" else 0.87
@@ -73,6 +74,7 @@ def test_all_is_what_the_family_allows(family, ids, tmp_path):
     assert model.num_parameters() <= 0.85 * stock.num_parameters() and model(ids % 200).logits.isfinite().all()
 
 
+@pytest.mark.slow
 def test_the_smallest_size_that_is_named_can_be_reached(source, text_file, tmp_path):
     options = ["--cut", "all", "--data", text_file, "--samples", 4, "--seq-len", 16]
     message = commands.refuse(tmp_path, "convert", source, tmp_path / "out", "--size", 0.01, *options)
@@ -109,6 +111,7 @@ def trimmed(tokenizer):
 TRIMMED = {"bytes": trimmed(tiny.tokenizer()), "sentencepiece": trimmed(tiny.sentencepiece_tokenizer())}
 
 
+@pytest.mark.slow
 @given(st.sampled_from(sorted(TRIMMED)), st.lists(st.text(max_size=4) | st.sampled_from(tiny.story(9).split())))
 def test_a_trimmed_tokenizer_encodes_any_text_and_splits_its_own_as_before(kind, pieces):
     source, small, kept = TRIMMED[kind]
@@ -128,6 +131,7 @@ def test_a_trimmed_model_gives_the_kept_tokens_their_logits(family, tied):
     assert (small.lm_head.weight is small.get_input_embeddings().weight) == tied
 
 
+@pytest.mark.slow
 def test_tokens_that_move_are_renumbered_in_every_file(rows_file, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"eos_token": "<end>", "bos_token": "<start>", "pad_token": "<fill>"})

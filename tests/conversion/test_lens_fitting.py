@@ -32,6 +32,7 @@ def test_a_sample_of_the_vocabulary_estimates_the_mean_embedding(language):
     assert (estimate - exact).norm() < 0.08 * (exact - exact.mean(0)).norm()
 
 
+@pytest.mark.slow
 def test_the_fit_to_the_predictions_beats_least_squares(language):
     head, final = language
     early = final.clone()

@@ -36,6 +36,7 @@ def task_rows(count):
     return read_task_rows(tiny.requests(count), tiny.tokenizer(), tiny.stock_config(), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idle", [2, 4])
 @pytest.mark.parametrize("kind", ["text", "answers", "cut"])
 def test_the_layer_that_does_least_is_the_one_that_goes(kind, idle, text_file):

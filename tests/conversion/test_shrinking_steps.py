@@ -13,6 +13,7 @@ from tapered.conversion.pipeline import Conversion
 SETTINGS = {"widths": [2] * 6, "samples": 200, "seq_len": 32, "dtype": "float32"}
 
 
+@pytest.mark.slow
 def test_each_of_the_three_steps_lowers_the_held_out_loss(text_file, monkeypatch):
     stock = tiny.trained_model()
     ids = torch.tensor(tiny.tokenizer()(tiny.story(400, seed=99)).input_ids[:4096]).view(-1, 32)
@@ -34,6 +35,7 @@ def test_each_of_the_three_steps_lowers_the_held_out_loss(text_file, monkeypatch
     assert losses[0] < losses[1] < losses[2] < losses[3]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
 def test_no_stage_changes_a_config_that_it_was_given(source, text_file):
     model = tapered.convert(AutoModelForCausalLM.from_pretrained(source), "keep")

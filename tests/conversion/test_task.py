@@ -31,6 +31,7 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_the_three_commands_give_a_smaller_model_that_answers_as_well(tuned, rows_file, tmp_path):
     options = ["--size", 0.6, "--multiple-of", 8, "--data", rows_file, "--answers-only"]
     printed = commands.succeed("convert", tuned, tmp_path / "small", *options, "--heal-tokens", 20000)
@@ -93,6 +94,7 @@ def test_every_family_shrinks_in_steps(family):
     assert divergence(result, model, rows) < 0.7 * divergence(silenced, model, rows)
 
 
+@pytest.mark.slow
 def test_long_rows_are_taken_in_several_passes(tuned, rows_file, monkeypatch):
     passes, real_loss = [], HealingTrainer.compute_loss
 
@@ -121,12 +123,14 @@ def test_no_held_out_prompt_is_learned_from(rows_file):
     assert held and not held & learned and len(held | learned) == len({row["prompt"] for row in tiny.requests(800)})
 
 
+@pytest.mark.slow
 def test_a_lens_is_fitted_to_the_answers(tuned, rows_file):
     model = tapered.convert(tuned, "keep", data=rows_file, answers_only=True, exit_lens=True)
     raw = tapered.evaluate(tuned, rows_file, answers_only=True, depth="all").depths[2].loss
     assert model.conversion_report.exit_losses[3] < raw and "lossless" in str(model.conversion_report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--cut", "all", "--max-tokens", 2000]], ids=["one pass", "repeated rows"])
 def test_a_kill_at_any_step_resumes_to_the_same_weights(more, tuned, rows_file, tmp_path, monkeypatch):
     options = ["--data", rows_file, *SHORT, *more]
@@ -150,6 +154,7 @@ def test_a_kill_at_any_step_resumes_to_the_same_weights(more, tuned, rows_file, 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "kind"), [("ddp", "answers"), ("fsdp", "answers"), ("fsdp", "text")])
 def test_two_processes_heal_as_one_does(strategy, kind, tuned, rows_file, text_file, tmp_path):
     on_text = ["--data", text_file, "--seq-len", 32, "--samples", 16, "--widths", "4,4,4,4,4,4", "--heal-tokens", 8000]

@@ -205,6 +205,7 @@ def test_one_column_is_read_alike_from_every_kind_of_file(tmp_path, column):
     assert [read(path) for path in (*paths, tmp_path / "a.jsonl.zst")] == [["The cat, and the dog", "007"]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["eval", "convert", "train", "analyze"])
 def test_each_command_says_what_it_read(source, tmp_path, command):
     rows = [{"id": "chat-0001"} | SHAPES["sharegpt"][0]("The cat", "milk")] * 40
@@ -217,6 +218,7 @@ def test_each_command_says_what_it_read(source, tmp_path, command):
     assert "Not read: id" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "options", "column"),
     [

@@ -202,6 +202,7 @@ def chat_source(source, tmp_path):
     return folder, ["--data", tiny.write_rows(tmp_path / "chats.jsonl", rows), "--answers-only"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "convert"])
 def test_the_result_remembers_an_option_and_records_the_day(command, chat_source, tmp_path):
     folder, data = chat_source

@@ -62,6 +62,7 @@ def test_what_a_format_cannot_hold_is_refused(family, options, kind, cause, tmp_
     assert cause in commands.refuse(tmp_path, "export", tmp_path / "in", tmp_path / "out", "--format", kind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text", "starcoder2", "phi"])
 def test_a_stock_export_pads_heads_and_missing_blocks(family, ids, tmp_path):
     model = save(tmp_path / "in", family, **tiny.BLOCKS)
@@ -88,6 +89,7 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "options", "make_tokenizer"),
@@ -135,6 +137,7 @@ def test_llama_cpp_gives_the_same_tokens_and_probabilities(family, options, make
     assert len(theirs) == len(ours) and (theirs - ours)[ours > -12].abs().mean() < 0.01
 
 
+@pytest.mark.slow
 def test_lm_evaluation_harness_scores_a_chosen_depth(tmp_path):
     lm_eval, tasks = pytest.importorskip("lm_eval"), pytest.importorskip("lm_eval.tasks")
     model, tokenizer = save(tmp_path / "in", dwa="2x1"), tiny.tokenizer()

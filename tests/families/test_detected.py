@@ -34,6 +34,7 @@ def save(family, folder):
     return stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_an_unlisted_family_is_cut_and_exported(family, ids, text_file, tmp_path):
     stock, out = save(family, tmp_path / "in"), tmp_path / "out"
@@ -107,6 +108,7 @@ def test_plan_says_from_the_config_alone_whether_a_model_is_supported(tmp_path):
     assert "per_layer_config" in commands.refuse(tmp_path, "plan", tmp_path)
 
 
+@pytest.mark.slow
 def test_each_kind_loads_and_runs_without_the_package(ids, tmp_path):
     save("gptj", tmp_path / "gptj")
     tiny.mixture("deepseek_v3").save_pretrained(tmp_path / "mixture")

@@ -26,6 +26,7 @@ def stacks(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.MIXTURES)
 def test_dead_neurons_go_from_each_expert_and_all_else_stays(family, ids, text_file, tmp_path):
     stock = tiny.mixture(family)
@@ -71,6 +72,7 @@ def test_an_expert_that_saw_few_tokens_borrows_others_at_a_low_weight():
     assert len(expert_tokens(chosen, gates, 3, 8)[0]) == 16 and len(expert_tokens(chosen, gates, 1, 8)[0]) == 99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data", ["--data TEXT --samples 8 --seq-len 32", "--data ROWS --answers-only --max-tokens 2000"]
 )
@@ -99,6 +101,7 @@ def test_the_config_gives_vllm_the_scale_of_the_logits():
     assert tapered.taper(tiny.mixture("granitemoe").config, "keep").logit_scale == 0.5
 
 
+@pytest.mark.slow
 def test_a_router_that_is_kept_in_float32_trains_and_saves(text_file, tmp_path):
     tiny.mixture("deepseek_v3").bfloat16().save_pretrained(tmp_path / "in")
     tiny.tokenizer().save_pretrained(tmp_path / "in")

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*ca
 KINDS = ["gemma3", "mistral3", "llava", "idefics3", "qwen3_vl", "qwen3_5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_picture_passes_through_widths_dwa_an_exit_and_the_telescopic_loss(kind):
     stock, inputs = tiny.multimodal(kind)
@@ -33,6 +34,7 @@ def test_a_picture_passes_through_widths_dwa_an_exit_and_the_telescopic_loss(kin
     assert model.get_decoder().dwa.offsets.grad.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_commands_change_the_decoder_and_keep_the_rest(kind, ids, text_file, tmp_path):
     (stock, inputs), out = tiny.multimodal(kind), tmp_path / "out"

@@ -93,6 +93,7 @@ def test_accumulation_gives_the_gradient_of_both_terms_over_all_tokens(stock, id
         assert_close(after, before - 0.1 * before.grad, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_with_neither_package_and_saves_again(stock, ids, tmp_path):
     model = AutoModelForCausalLM.from_config(tapered.taper(stock.config, dwa="1x1")).eval()
     model.base_model.dwa.offsets.data.normal_(std=0.1)
@@ -109,6 +110,7 @@ print(model(torch.tensor({ids.tolist()}), exit_depth=3).logits[:, -1].tolist())"
     assert_close(torch.tensor(json.loads(printed)), model(ids, exit_depth=3).logits[:, -1])
 
 
+@pytest.mark.slow
 def test_every_command_needs_the_flag_and_works_with_it(stock, ids, text_file, rows_file, tmp_path, hub):
     stock.save_pretrained(tmp_path / "stock")
     tiny.tokenizer().save_pretrained(tmp_path / "stock")

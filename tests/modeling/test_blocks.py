@@ -46,6 +46,7 @@ def twins(name):
     return model, stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_and_cached_decoding_are_the_silenced_stock_models(name, ids):
     model, stock = twins(name)
@@ -96,6 +97,7 @@ print(model.generate(torch.tensor({ids.tolist()}), max_new_tokens=4).tolist())""
     assert json.loads(printed) == model.generate(ids, max_new_tokens=4).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["--lora", "--gradient_checkpointing"], ["--depth-sampler", "uniform"]])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_it_trains(options, text_file, tmp_path):

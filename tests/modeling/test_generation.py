@@ -61,6 +61,7 @@ def test_self_speculative_decoding_equals_plain_decoding(family, ids):
     assert torch.equal(model.generate(ids[:1], assistant_early_exit=4, **options), model.generate(ids[:1], **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_fullgraph_compilation_does_not_recompile_per_token(family, ids):
     model = tiny.tapered_model(family, exit_lens=True)

@@ -30,6 +30,7 @@ def twins(family="llama", **options):
     return tapered.convert(stock, "keep", **options), stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_neox"])
 def test_edited_layers_run_as_in_the_stock_model(family, edit, ids):
@@ -138,6 +139,7 @@ def test_it_prints_its_own_name_and_label_smoothing_shifts_the_labels(ids, tmp_p
     assert_close(*(Trainer(m, settings).compute_loss(m, {"input_ids": ids, "labels": ids}) for m in (model, stock)))
 
 
+@pytest.mark.slow
 def test_remote_code_pickles_into_a_fresh_process(ids, tmp_path):
     model = tiny.tapered_model(exit_lens=True)
     model.save_pretrained(tmp_path / "model")
@@ -155,6 +157,7 @@ open(sys.argv[1] + "/logits", "wb").write(pickle.dumps(logits.detach()))"""
     assert_close(pickle.loads((tmp_path / "logits").read_bytes()), model(ids, exit_depth=4).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(peft.PEFT_TYPE_TO_CONFIG_MAPPING, key=str), ids=lambda kind: kind.value)
 def test_each_peft_method_does_what_it_does_to_the_stock_model(method, ids):
     needs = {"num_virtual_tokens": 2, "total_step": 10, "adapter_len": 2, "adapter_layers": 2, "encoder_hidden_size": 8}

@@ -93,6 +93,7 @@ def test_accumulation_with_unequal_rows_matches_one_batch(family, tmp_path):
         assert_close(results[0][name], parameter - 0.1 * expected[name], atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 4])  # inside an epoch, and at its end
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path, step):
     start = tiny.tapered_model()

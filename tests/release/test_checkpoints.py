@@ -79,6 +79,7 @@ def test_the_package_loads_a_download_and_saves_it_again(name, trust, tmp_path):
     assert_close(*(load_file(tmp_path / part / "model.safetensors") for part in ("old", "new")), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_without_the_package_a_download_loads_and_so_does_one_saved_over_it(tmp_path):
     folders = [download(name, tmp_path / name) for name in FAMILIES]
     for name in FAMILIES:

@@ -53,6 +53,7 @@ def modules_run_in_fresh_process(preamble, checks, tmp_path):
     return json.loads(printed.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", FOLDERS, ids=label)
 def test_the_package_loads_saves_and_loads_it(folder, tmp_path):
     download = shutil.copytree(folder, tmp_path / "download")

@@ -44,6 +44,7 @@ def test_released_flags_remain(command):
     assert set(RELEASE["flags"][command]) <= set(re.findall(r"--[\w-]+", commands.succeed(command, "--help")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "prefix"), RELEASE["families"].items())
 def test_released_classes_are_where_they_were(model_type, prefix, ids):
     config = tiny.tapered_model(model_type).config

@@ -21,6 +21,7 @@ import tapered
 pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize(("configured", "asked"), [(None, None), (4, None), (None, 3), (2, 5)])
 def test_generate_batch_writes_what_generate_does(family, configured, asked):
@@ -36,6 +37,7 @@ def test_generate_batch_writes_what_generate_does(family, configured, asked):
     assert seen == {configured}  # other threads share the config
 
 
+@pytest.mark.slow
 def test_transformers_serve_answers_with_dwa_and_an_exit_without_the_package(tmp_path):
     pytest.importorskip("uvicorn")
     model, tokenizer = tiny.tapered_model(exit_lens=True), tiny.tokenizer()
@@ -69,6 +71,7 @@ def quantiser(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_stock", [False, True])
 @pytest.mark.parametrize("name", ["bitsandbytes 8", "bitsandbytes 4", "torchao"])
 def test_a_quantised_model_runs_and_is_scored_in_memory_or_saved(source, uneven, text_file, tmp_path, name, is_stock):
@@ -91,6 +94,7 @@ def test_a_model_in_memory_is_scored_as_its_folder_and_left_as_it_was(tuned, row
         tapered.evaluate(tiny.stock_model(), rows_file)
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_logits_of_an_exit_with_dwa(ids, tmp_path):
     runtime, model = pytest.importorskip("onnxruntime"), tiny.tapered_model(exit_lens=True, use_cache=False)
     model.config.exit_depth = 3

@@ -18,6 +18,7 @@ def mlp_types(path):
     return {t.tensor_type.name for t in gguf.GGUFReader(path).tensors if ".ffn_" in t.name and len(t.shape) == 2}
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M"])
 def test_every_mlp_is_quantised_in_one_step_or_two(source, tmp_path, kind):

@@ -62,6 +62,7 @@ def test_trl_keeps_the_telescopic_term_or_says_that_it_does_not(tmp_path):
     assert_close(mixed.model.state_dict(), stock.model.state_dict(), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_processes_give_the_single_process_result(strategy, tmp_path):
     start = tiny.tapered_model(exit_lens=True, depth_sampler=[2, 4])
@@ -77,6 +78,7 @@ def test_two_processes_give_the_single_process_result(strategy, tmp_path):
     assert moved.any() and not moved[[0, 2, 4]].any()
 
 
+@pytest.mark.slow
 def test_the_train_command_runs_on_two_processes(source, text_file, tmp_path):
     options = ["--data", text_file, "--max_steps", 2, "--depth-sampler", "uniform", "--device", "cpu"]
     printed = commands.process([*commands.TORCHRUN, "-m", "tapered", "train", source, tmp_path / "out", *options])

@@ -24,6 +24,7 @@ def weights(folder):
     return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
+@pytest.mark.slow
 def test_telescopic_fine_tuning_improves_the_early_exits(source, text_file, tmp_path):
     options = ["--data", text_file, *SHORT, "--max_steps", 30, "--depth-sampler", "uniform", "--dwa", "2x2"]
     assert "held out" in commands.refuse(
@@ -43,6 +44,7 @@ def test_telescopic_fine_tuning_improves_the_early_exits(source, text_file, tmp_
     assert (tmp_path / "out" / "LICENSE").exists()
 
 
+@pytest.mark.slow
 def test_lora_saves_a_merged_model_and_its_adapter(source, text_file, ids, tmp_path):
     commands.succeed("convert", source, tmp_path / "base", "--schedule", "uniform", "--dwa", "2x2")
     commands.succeed("train", tmp_path / "base", tmp_path / "out", "--data", text_file, *SHORT, "--lora")
@@ -52,6 +54,7 @@ def test_lora_saves_a_merged_model_and_its_adapter(source, text_file, ids, tmp_p
     assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_from_scratch_with_a_recipe_trains_a_vocabulary(text_file, tmp_path):
     recipe = {"schedule": "cosine", "dwa": "1x1", "max_steps": 500, "seq_len": 32, "learning_rate": 5e-3}
     (tmp_path / "recipe.json").write_text(json.dumps(tiny.stock_config().to_dict() | {"recipe": recipe}))
@@ -63,6 +66,7 @@ def test_from_scratch_with_a_recipe_trains_a_vocabulary(text_file, tmp_path):
     assert scores(tmp_path / "out", text_file)["loss"] < math.log(tiny.VOCAB) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [[], ["--lora"], ["--from-scratch"]])
 def test_a_killed_run_resumes_to_the_same_weights(source, text_file, tmp_path, monkeypatch, kind):
     options = ["--data", text_file, *SHORT, "--save_steps", 3, "--depth-sampler", "uniform", "--dwa", "2x2", *kind]
@@ -132,6 +136,7 @@ def test_bad_training_options(source, text_file, tmp_path, options, cause):
     assert cause in commands.refuse(tmp_path, "train", source, tmp_path / "out", "--data", text_file, *options.split())
 
 
+@pytest.mark.slow
 def test_resuming_says_when_it_starts_afresh_or_goes_on_with_other_options(source, text_file, tmp_path):
     arguments = ["train", source, tmp_path / "out", "--data", text_file, *SHORT, "--resume", "--max_steps"]
     with pytest.warns(UserWarning, match="no checkpoint to resume"):
@@ -162,6 +167,7 @@ def test_a_full_disk_after_the_last_step_loses_no_training(source, text_file, tm
     assert [entry.name for entry in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sampler", "kept"), [("none", None), ("2,4", [2, 4]), ("uniform", [1, 2, 3, 4, 5])])
 def test_a_lens_is_trained_or_dropped(text_file, tmp_path, recwarn, sampler, kept):
     tiny.tapered_model(dwa="none", exit_lens=True).save_pretrained(tmp_path / "in")
