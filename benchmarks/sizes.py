@@ -93,7 +93,7 @@ def plot(runs: list[Run], field: str, label: str, path: Path) -> None:
         axes.errorbar([run[field] for run in group], shares, errors, marker="o", linestyle="", capsize=3, label=name)
     axes.xaxis.get_major_locator().set_params(integer=False)
     axes.set_xlim(left=0)
-    axes.legend(frameon=False, fontsize="small")
+    axes.legend(fontsize="small")
     axes.figure.savefig(path, dpi=130)
 
 

@@ -10,14 +10,16 @@ from .padding import kv_heads_of, padded, padding_cost
 
 _FAMILIES = ("llama", "mistral", "qwen2", "phi3")
 _FIX = "vLLM runs the checkpoint itself at its real widths: vllm serve MODEL --trust-remote-code"
+_FIX_FOR_HEADS = "Use --format transformers, which pads every layer to the source's heads."
 
 
 def check_decilm(config: Config) -> None:
     """Refuse a model that the class cannot run."""
     family = config.family.model_type
+    fix = _FIX if config.kv_heads_per_layer is None else _FIX_FOR_HEADS
     if family not in _FAMILIES:
-        raise TaperedError(f"DeciLM has the layers of {', '.join(_FAMILIES)}, not {family}. {_FIX}")
-    refuse_lacking("DeciLM", {f"the activation {config.hidden_act}": config.hidden_act != "silu"}, _FIX)
+        raise TaperedError(f"DeciLM has the layers of {', '.join(_FAMILIES)}, not {family}. {fix}")
+    refuse_lacking("DeciLM", {f"the activation {config.hidden_act}": config.hidden_act != "silu"}, fix)
     _common_kv_heads(config)
 
 

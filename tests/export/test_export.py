@@ -209,3 +209,9 @@ def test_a_full_disk_is_named_as_the_cause(source, tmp_path, monkeypatch):
 
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", write_part)
     assert "disk is full" in commands.refuse(tmp_path, "export", source, tmp_path / "a.gguf")
+
+
+def test_a_model_with_uneven_heads_is_not_sent_to_the_backend_that_cannot_run_it(tmp_path):
+    tiny.tapered_model("qwen3", dwa="none", **tiny.BLOCKS).save_pretrained(tmp_path / "in")
+    message = commands.refuse(tmp_path, "export", tmp_path / "in", tmp_path / "out", "--format", "decilm")
+    assert "--format transformers" in message and "vllm serve" not in message
