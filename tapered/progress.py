@@ -8,10 +8,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .global_effects import quiet
-
-__all__ = ["progress", "quiet", "waiting"]
-
 
 def progress(title: str, steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar with the time left. A log file gets a line now and then, not every redraw."""

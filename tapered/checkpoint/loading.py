@@ -20,8 +20,8 @@ from ..families.configs import is_multimodal, text_part
 from ..families.detecting.multimodal import head_class
 from ..families.lookup import as_tapered_config, family_of
 from ..families.registered.registering import registered_family
+from ..global_effects import quiet
 from ..modeling.configuration_tapered import check_format_version
-from ..progress import quiet
 from ..surgery import rebuilding
 from ..surgery.rebuilding import rebuild
 from .contents import (

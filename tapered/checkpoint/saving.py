@@ -19,12 +19,13 @@ from ..data import Reading
 from ..data.template_options import DATE, with_options
 from ..errors import TaperedError
 from ..families.configs import is_tapered
+from ..global_effects import quiet
 from ..progress import progress, waiting
 from ..surgery.vocabulary import TOKEN_FIELDS
 from .card import draw_card
 from .contents import CARD, GENERATION, TOKENIZER, TOKENIZER_CONFIG
 from .history import Step, write_history
-from .loading import load_tokenizer, quiet
+from .loading import load_tokenizer
 from .origin import Origin
 from .output import SHARD_SIZE
 from .repository import Repository, read_json, update_json

@@ -11,7 +11,7 @@ from ..configuration.model_shape import ModelShape
 from ..errors import TaperedError
 from ..families.configs import is_multimodal, model_class
 from ..families.detecting.multimodal import head_class, with_text
-from ..progress import quiet
+from ..global_effects import quiet
 from .multimodal import text_weights, whole_weights
 
 

@@ -11,10 +11,9 @@ from torch.utils.data import Sampler
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..aliases import Model, Tokenizer
-from ..checkpoint.loading import quiet
 from ..checkpoint.saving import any_generation_config
 from ..data.examples import Examples, SimilarLengths
-from ..global_effects import loading_to_numbered_cpu
+from ..global_effects import loading_to_numbered_cpu, quiet
 from ..modeling.family_tapered import Stock
 from ..modeling.telescopic_tapered import draw_depth
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...errors import TaperedError, first_line
-from ...progress import quiet
+from ...global_effects import quiet
 
 _TOLERANCE = 2e-4  # of the logits' size
 
