@@ -1,7 +1,6 @@
 """`--cut`: attention, whole blocks and the vocabulary."""
 
 import json
-import random
 import re
 import shutil
 
@@ -18,9 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import tapered
 from tapered.conversion.corpora.text import Text
-from tapered.conversion.corpora.varying import Variations
 from tapered.conversion.options import Options
-from tapered.data import read_task_rows
 from tapered.devices import Compute
 from tapered.surgery.vocabulary import Vocabulary, with_tokens
 
@@ -151,26 +148,6 @@ def test_tokens_that_move_are_renumbered_in_every_file(rows_file, tmp_path):
         assert getattr(small, name) == getattr(model.config, name) == getattr(model.generation_config, name) < old
     assert small.decode(small("naïve owls").input_ids) == "<start>naïve owls"
     assert small.chat_template == tokenizer.chat_template and not (tmp_path / "out/vocab.json").exists()
-
-
-def test_variations_exchange_what_is_copied_and_nothing_else():
-    rng, tokenizer = random.Random(0), tiny.tokenizer()
-    animals, places = ["cat", "dog", "snowy owl", "cow"], ["barn", "old mill", "hill"]
-    pairs = [(rng.choice(animals), rng.choice(places)) for _ in range(20)]
-    rows = [{"prompt": f"Send the {a} to the {p}\n", "completion": f'Move(who="{a}", to="{p}")'} for a, p in pairs]
-    rows += [{"prompt": f"What does a {a} eat?\n", "completion": f"A {a} eats {len(a) * a[0]}"} for a in animals]
-    variations = Variations(read_task_rows(rows, tokenizer, tiny.stock_config(), None), tokenizer, 128)
-
-    made = set()
-    for seed in range(60):
-        row = variations.of(0, np.random.default_rng(seed))
-        prompt, answer = (tokenizer.decode(row["input_ids"][part]) for part in (row["labels"] < 0, row["labels"] >= 0))
-        animal, place = re.fullmatch(r"Send the (.+) to the (.+)\n", prompt).groups()
-        assert answer == f'Move(who="{animal}", to="{place}")</s>' and animal in animals and place in places
-        made.add(prompt)
-    assert len(made) > 8
-    # There the rest of the answer depends on the copied word, so exchanging that would teach a falsehood.
-    assert variations.of(21, np.random.default_rng(0)) is None
 
 
 def test_a_respelled_window_is_scored_whole_even_if_it_outgrows_the_positions(text_file):

@@ -23,7 +23,13 @@ _FEWEST_ALIKE = 3  # rows with other words in one frame, before the frame is tak
 _EXCHANGE_CHANCE = 0.7
 _MIXING_CHANCE = 0.5
 
-Place = tuple[str, str]  # how the answer opens, and the word and signs just before the copy
+
+@dataclass(frozen=True)
+class _Place:
+    """Copies are exchanged only within one place, since the rest of an answer may depend on them, as a class does."""
+
+    label: str  # the word and signs just before the copy, such as artist="
+    other_words: tuple[str, ...]  # those of the answer that are neither copies nor labels
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class _Copy:
     text: str
     in_prompt: int
     in_answer: int
-    place: Place
+    place: _Place
 
 
 @dataclass(frozen=True)
@@ -61,19 +67,25 @@ class Variations:
             if row is not None:
                 by_frame[row.frame][index] = row
 
-        self.rows: dict[int, _Row] = {}
+        usable: dict[int, _Row] = {}
         for alike in by_frame.values():
             if len({row.answer for row in alike.values()}) >= _FEWEST_ALIKE:
-                self.rows |= alike
-        self.texts: dict[Place, list[str]] = defaultdict(list)
-        for row in self.rows.values():
+                usable |= alike
+        by_place: dict[_Place, list[str]] = defaultdict(list)
+        for row in usable.values():
             for copy in row.copies:
-                self.texts[copy.place].append(copy.text)
+                by_place[copy.place].append(copy.text)
+
         # Where most texts occur once, as titles and names do, any words might come. So new texts are mixed from them.
-        self.words: dict[Place, list[str]] = {}
-        for place, texts in self.texts.items():
-            if 2 * len(set(texts)) > len(texts):
-                self.words[place] = " ".join(texts).split()
+        self.words = {place: " ".join(texts).split() for place, texts in by_place.items() if _are_mostly_new(texts)}
+        # A few texts with no label are the names of classes, which a prompt has only by chance.
+        self.texts = {place: texts for place, texts in by_place.items() if place.label or place in self.words}
+        self.rows = {
+            index: row for index, row in usable.items() if any(each.place in self.texts for each in row.copies)
+        }
+
+    def _exchangeable(self, row: _Row) -> list[_Copy]:
+        return [copy for copy in row.copies if copy.place in self.texts]
 
     def _as_text(self, batch: Batch) -> _Row | None:
         """The row, if it has one answer, which copies something, and if its text gives its tokens back."""
@@ -98,7 +110,7 @@ class Variations:
             return None
         in_prompt = []
         in_answer = []
-        for copy in row.copies:
+        for copy in self._exchangeable(row):
             if random.random() < _EXCHANGE_CHANCE:
                 text = self._draw(copy.place, random)
                 in_prompt.append((copy.in_prompt, copy.text, text))
@@ -110,7 +122,7 @@ class Variations:
         labels = [IGNORED] * len(prompt_ids) + answer_ids
         return {"input_ids": torch.tensor(prompt_ids + answer_ids), "labels": torch.tensor(labels)}
 
-    def _draw(self, place: Place, random: np.random.Generator) -> str:
+    def _draw(self, place: _Place, random: np.random.Generator) -> str:
         texts = self.texts[place]
         text = texts[random.integers(len(texts))]
         if place not in self.words or random.random() >= _MIXING_CHANCE:
@@ -119,13 +131,30 @@ class Variations:
         return " ".join(words[index] for index in random.integers(len(words), size=len(text.split())))
 
 
+def _are_mostly_new(texts: list[str]) -> bool:
+    return 2 * len(set(texts)) > len(texts)
+
+
 def _find_copies(prompt: str, answer: str) -> list[_Copy]:
-    """The longest runs of the answer's words that the prompt has exactly once, and that follow a word of its own."""
-    words = list(_WORD.finditer(answer))
-    copies: list[_Copy] = []
-    taken: set[int] = set()  # the prompt's characters that are copied already
-    opening = None
+    runs = _copied_runs(prompt, answer)
+    labels = []
+    other_words: list[str] = []
     previous_end = 0
+    for text, _, in_answer in runs:
+        before = answer[previous_end:in_answer]
+        last_word = _LAST_WORD.search(before)
+        labels.append("" if last_word is None else last_word[0])
+        other_words += _WORD.findall(before)[:-1]
+        previous_end = in_answer + len(text)
+    other_words += _WORD.findall(answer[previous_end:])
+    return [_Copy(*run, _Place(label, tuple(other_words))) for run, label in zip(runs, labels, strict=True)]
+
+
+def _copied_runs(prompt: str, answer: str) -> list[tuple[str, int, int]]:
+    """The longest runs of the answer's words that the prompt has exactly once, and where each starts in the two."""
+    words = list(_WORD.finditer(answer))
+    runs = []
+    taken: set[int] = set()  # the prompt's characters that are copied already
     first = 0
     while first < len(words):
         start = words[first].start()
@@ -137,16 +166,13 @@ def _find_copies(prompt: str, answer: str) -> list[_Copy]:
             continue
         text = answer[start : words[last - 1].end()]
         found = _occurrences(text, prompt)
-        label = _LAST_WORD.search(answer[previous_end:start])
         characters = set(range(found[0], found[0] + len(text)))
         is_label = answer[start + len(text) :].lstrip("\"' ").startswith(("=", ":", "("))  # as in artist="..."
-        if label is not None and len(found) == 1 and not characters & taken and not is_label:
-            opening = answer[: label.start()] if opening is None else opening
-            copies.append(_Copy(text, found[0], start, (opening, label[0])))
+        if len(found) == 1 and not characters & taken and not is_label:
+            runs.append((text, found[0], start))
             taken |= characters
-            previous_end = start + len(text)
         first = last
-    return copies
+    return runs
 
 
 def _occurrences(words: str, text: str) -> list[int]:
