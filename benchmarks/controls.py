@@ -5,18 +5,17 @@ repeated, so several of these commands can share the work. Learning rates are co
 """
 
 import argparse
-import json
-import math
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import tapered
 
+from .healing_rows import write_healing_rows
 from .measuring import append_run, hardware, read_runs
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
@@ -24,34 +23,43 @@ ROWS_PER_STEP = 16
 HEAL_TOKENS = 1_000_000
 RECORDS = Path(__file__).with_name("records")
 _RATES = (1e-4, 3e-4, 1e-3, 3e-3)
+_SAVE_STEPS = 50
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """A stock model, tuned for one pass over the rows and then for `more_tokens`, in one schedule.
+    """A model that is tuned in one schedule, on one pass over the rows and on the rows of a healing.
 
-    With `from_scratch`, `model` names an earlier run, whose shape and tokenizer get random weights.
+    Args:
+        model: A stock model, or an earlier run.
+        more_tokens: Of the healing. They are counted with the source's tokenizer, so every model gets the same rows.
+        is_varied: Rows that come round again are varied, as a healing with --cut varies them.
+        has_first_pass: False for a model that has had that pass already.
+        from_scratch: Only the model's shape and tokenizer are used.
     """
 
     model: str
     learning_rate: float
     more_tokens: int = HEAL_TOKENS
+    is_varied: bool = True
+    has_first_pass: bool = True
     from_scratch: bool = False
 
     def make(self, rows: Path, out: Path) -> None:
-        # Tokens are counted with the source's tokenizer, so that every model takes the same steps over the same rows.
-        row_count, token_count = count_rows_and_tokens(rows)
-        passes = 1 + self.more_tokens / token_count
+        files = [rows] if self.has_first_pass else []
+        if self.more_tokens:
+            files.append(out.with_name(f"{out.name}-rows.jsonl"))
+            write_healing_rows(SOURCE, rows, files[-1], self.more_tokens, self.is_varied)
         tapered.train(
-            out.with_name(self.model) if self.from_scratch else self.model,
+            out.with_name(self.model) if self.model in CONTROLS else self.model,
             out,
-            rows,
+            files,
             from_scratch=self.from_scratch,
             schedule="keep",
             answers_only=True,
             learning_rate=self.learning_rate,
             per_device_train_batch_size=ROWS_PER_STEP,
-            max_steps=math.ceil(passes * row_count / ROWS_PER_STEP),
+            save_steps=_SAVE_STEPS,
             resume=True,
         )
 
@@ -81,7 +89,7 @@ class Shrunk:
 
 CONTROLS: dict[str, Tuned | Shrunk] = {
     "tuned": Tuned(SOURCE, 5e-4, more_tokens=0),
-    "tuned-longer": Tuned(SOURCE, 5e-4),
+    "tuned-longer": Tuned("tuned", 5e-4, has_first_pass=False),
     "mlps-only-0.3": Shrunk(0.3),
     **{f"all-{size}": Shrunk(size, "all") for size in (0.5, 0.25, 0.15, 0.08)},
     "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
@@ -90,15 +98,9 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
         for size in ("31m", "70m")
         for rate in _RATES
     },
+    **{f"pythia-31m-plain-{rate:.0e}": Tuned("EleutherAI/pythia-31m", rate, is_varied=False) for rate in _RATES},
     **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True) for rate in _RATES},
 }
-
-
-def count_rows_and_tokens(rows: Path) -> tuple[int, int]:
-    tokenizer = AutoTokenizer.from_pretrained(SOURCE)
-    records = [json.loads(line) for line in rows.read_text().splitlines()]
-    texts = [record["prompt"] + record["completion"] + tokenizer.eos_token for record in records]
-    return len(texts), sum(len(ids) for ids in tokenizer(texts).input_ids)
 
 
 def score(checkpoint: Path, rows: Path) -> dict[str, float]:
@@ -133,6 +135,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/controls"), help="where the checkpoints go")
     parser.add_argument("--record", type=Path, default=RECORDS / "snips.jsonl")
     args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
     for name in args.controls:
         if name not in [recorded["name"] for recorded in read_runs(args.record)]:
             append_run(args.record, run(name, args))

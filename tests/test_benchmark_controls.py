@@ -1,0 +1,41 @@
+"""What makes the benchmarks' comparisons fair: the same rows for a control, and one measure across vocabularies."""
+
+import json
+import math
+
+import pytest
+import tiny
+import torch
+
+from benchmarks.general import bits_per_byte
+from benchmarks.healing_rows import write_healing_rows
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A model to which every token is as likely as any other."""
+    model = tiny.stock_model(tie_word_embeddings=False)
+    model.lm_head.weight.data.zero_()
+    model.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("is_varied", [False, True])
+def test_a_control_gets_every_row_and_as_many_tokens_as_a_healing(is_varied, checkpoint, tmp_path):
+    rows = [{"prompt": f"Call {number} now\n", "completion": f'Dial(to="{number}")'} for number in range(100, 132)]
+    rows = [row | {"prompt": "Please " * (index % 2) + row["prompt"]} for index, row in enumerate(rows)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_healing_rows(checkpoint, tmp_path / "rows.jsonl", tmp_path / "out.jsonl", 8000, is_varied)
+
+    written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    tokens = sum(len(tiny.tokenizer()(row["prompt"] + row["completion"]).input_ids) + 1 for row in written)
+    assert 8000 <= tokens < 9100 and all(row in written for row in rows)
+    assert any(row not in rows for row in written) == is_varied
+
+
+def test_bits_per_byte_leave_out_the_first_token_and_count_bytes(checkpoint):
+    tokenizer = tiny.tokenizer()
+    given, scored = tokenizer(["T", "he naïve cat went to the barn"]).input_ids
+    expected = len(scored) * math.log2(tiny.VOCAB) / 30  # 29 letters, of which one takes two bytes
+    assert bits_per_byte(checkpoint, checkpoint, torch.tensor([given + scored])) == pytest.approx(expected, rel=1e-5)
