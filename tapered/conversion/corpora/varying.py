@@ -80,9 +80,7 @@ class Variations:
         self.words = {place: " ".join(texts).split() for place, texts in by_place.items() if _are_mostly_new(texts)}
         # A few texts with no label are the names of classes, which a prompt has only by chance.
         self.texts = {place: texts for place, texts in by_place.items() if place.label or place in self.words}
-        self.rows = {
-            index: row for index, row in usable.items() if any(each.place in self.texts for each in row.copies)
-        }
+        self.rows = {index: row for index, row in usable.items() if self._exchangeable(row)}
 
     def _exchangeable(self, row: _Row) -> list[_Copy]:
         return [copy for copy in row.copies if copy.place in self.texts]
