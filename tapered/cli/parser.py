@@ -146,6 +146,8 @@ def _add_convert(commands: Commands) -> None:
     parser = _command(commands, "convert", "shrink a pretrained checkpoint, or reshape it", "the folder to write")
     add = parser.add_argument
     add("--heal-tokens", type=_whole, metavar="N", help="learn from the source on N tokens; rerun to resume")
+    varying = "when rows come round again, exchange the words that their answers copy (default: with --cut)"
+    add("--vary-rows", action=argparse.BooleanOptionalAction, help=varying)
     add("--exit-lens", action="store_true", help="fit a linear map for each early exit")
     add("--push-to-hub", metavar="REPO", help="upload the result")
     add("--private", action="store_true", help="make that repository private")

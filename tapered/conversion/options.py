@@ -26,6 +26,7 @@ class ConvertOptions(ShapeOptions, total=False):
     samples: int | None
     seq_len: int | None
     heal_tokens: int
+    vary_rows: bool | None
     exit_lens: bool
     seed: int
     device: str | None
@@ -38,7 +39,8 @@ class Options(Shape):
 
     Args:
         cut: What `size` may remove: "all", or some of "mlp", "attention", "layers" and "vocabulary". Without it, MLPs
-            are narrowed, and layers go only if that is not enough.
+            are narrowed, and layers go only if that is not enough. With the "uniform" schedule, the layers that stay
+            have one width and all their heads.
         data: Text to calibrate and heal on. With none, the model writes its own.
         template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         answers_only: `data` holds the rows of one task. Shrink for their answers, in steps while healing.
@@ -46,6 +48,8 @@ class Options(Shape):
         samples: The number of calibration windows: 64 of `data`, or 96 that the model writes. Or else of rows.
         seq_len: The tokens in a window: 512 of `data`, or 128 that the model writes. Or else the most in a row.
         heal_tokens: Learn from the source on this many tokens.
+        vary_rows: When a task's rows come round again, exchange the words that their answers copy. The default is to
+            do so with `cut`.
         exit_lens: Fit a linear map for each early exit.
         seed: Fixes the written text, the new neurons and the order of fitting.
         device: Where the layer at work goes. The default is a GPU if there is one.
@@ -60,6 +64,7 @@ class Options(Shape):
     samples: int | None = None
     seq_len: int | None = None
     heal_tokens: int = 0
+    vary_rows: bool | None = None
     exit_lens: bool = False
     seed: int = 0
     device: str | None = None
@@ -74,6 +79,8 @@ class Options(Shape):
             raise TaperedError("--answers-only needs rows with answers. Give them with --data.")
         if self.eval_data is not None and not self.answers_only:
             raise TaperedError("--eval-data holds rows to measure exact match on. Give --answers-only too, or drop it.")
+        if self.vary_rows and not (self.answers_only and self.heal_tokens):
+            raise TaperedError("--vary-rows is for healing a task. Give --answers-only and --heal-tokens, or drop it.")
         if self.cut is not None:
             self._check_cut(self.cut)
 
@@ -81,10 +88,19 @@ class Options(Shape):
         named_kinds(cut)
         if self.size is None:
             raise TaperedError("--cut says what --size may remove. Give --size too, or drop it.")
-        if not self.is_measured or self.changes(*_OPTIONS_THAT_GIVE_A_SHAPE):
+        if not (self.is_measured or self.is_even) or self.changes(*_OPTIONS_THAT_GIVE_A_SHAPE):
             raise TaperedError(
-                "--cut finds its own shape. Drop schedule, start, end, budget, reverse, widths and kv_heads."
+                "--cut finds its own shape. Drop start, end, budget, reverse, widths, kv_heads, and any schedule but "
+                "uniform."
             )
+
+    @property
+    def is_even(self) -> bool:
+        return self.schedule == "uniform"
+
+    @property
+    def varies_rows(self) -> bool:
+        return self.cut is not None if self.vary_rows is None else self.vary_rows
 
     def window_shape(self, config: Config) -> tuple[int, int]:
         """The number and length of the calibration windows. Written text is dear, and short rows are cheaper."""
@@ -95,8 +111,8 @@ class Options(Shape):
         """What `cut` and `size` ask of this model, if `cut` is given."""
         if self.cut is None or self.size is None:
             return None
-        kinds = kinds_to_cut(self.cut, config)
-        return Budget(config, self.size, kinds, self.multiple(config), self.finished, fewest_tokens)
+        kinds = kinds_to_cut(self.cut, config, self.is_even)
+        return Budget(config, self.size, kinds, self.multiple(config), self.finished, fewest_tokens, self.is_even)
 
     def target(self, config: Config, budget: Budget | None = None) -> Config:
         """The result's config. Where the weights decide its shape, this one has the right totals, spread evenly."""

@@ -18,10 +18,11 @@ from ..checkpoint.loading import fingerprint
 from ..checkpoint.output import KEEP, work_folder
 from ..checkpoint.repository import Repository
 from ..configuration.counting import count_parameters, empty_model, total_parameters
-from ..configuration.model_shape import Kind, ModelShape
+from ..configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ..data.template_options import today, with_job_date, with_options
 from ..devices import Compute
 from ..errors import TaperedError
+from ..families.abilities import FAMILIES_SERVED_UNPADDED
 from ..surgery.rebuilding import changes_dwa, load_weights, rebuild, unshare_weights
 from ..training.arguments import check_trainer_device
 from .corpora.corpus import Corpus, Score
@@ -32,10 +33,10 @@ from .healing.training import Healing
 from .lens.fitting import with_lens
 from .loop import Cut, Loop, Round, plan_rounds
 from .options import Options
-from .processes import first_process_first, is_launched, process_count
+from .processes import first_process_first, is_first_process, is_launched, process_count
 from .report import Report
 from .resources import check_resources
-from .sizing.budget import USUAL_FEWEST_TOKENS, kinds_to_cut, named_kinds
+from .sizing.budget import USUAL_FEWEST_TOKENS, Budget, kinds_to_cut, named_kinds
 from .sizing.goals import goals_for
 from .sizing.planning import Plan
 from .trimming import Trimming
@@ -80,6 +81,8 @@ class Conversion:
         corpus_class = Task if options.answers_only else Text
         self.corpus: Corpus = corpus_class(self.options, source_config, tokenizer, self.compute)
         check_resources(source_config, self.target, options, self.corpus.calibration_tokens, self.compute.device, out)
+        if self.budget is not None and is_first_process():
+            _say_if_padded_when_served(self.budget)
 
     def _with_possible_cuts(
         self,
@@ -91,10 +94,10 @@ class Conversion:
         """With "all" spelled out as what this model and its tokenizer can lose."""
         if options.cut is None:
             return options
-        kinds = kinds_to_cut(options.cut, config)
+        kinds = kinds_to_cut(options.cut, config, options.is_even)
         if Kind.VOCABULARY in kinds:
             try:
-                self.trimming = Trimming(tokenizer, files)
+                self.trimming = Trimming(tokenizer, files, config.vocab_size)
             except TaperedError as error:
                 if named_kinds(options.cut) is not None:
                     raise TaperedError(f"{error} Drop vocabulary from --cut.") from error
@@ -188,7 +191,9 @@ class Conversion:
         return StreamedWeighing(model, corpus, self.compute, work, self.options.seed)
 
     def _cut_and_heal(self, loop: Loop, corpus: Corpus, folder: Path) -> list[Round]:
-        steps = Steps(corpus.training, self.options.heal_tokens, self.options.seed, corpus.varied)
+        steps = Steps(corpus.training, self.options.heal_tokens, self.options.seed)
+        if steps.repeats_rows:
+            steps.vary = corpus.variations(loop.source)
         # A streamed cut runs the whole source, which is too dear to do again and again.
         remaining_share = self._remaining_share(loop.source.config) if self.by_gradients else 1.0
         rounds = plan_rounds(steps.count, remaining_share)
@@ -229,6 +234,17 @@ def _date_of_earlier_run(out: Path | None) -> str | None:
     """A chat template may print the date, and a resumed run must read the same rows."""
     path = None if out is None else work_folder(out) / KEEP / _DATE_FILE
     return path.read_text() if path is not None and path.is_file() else None
+
+
+def _say_if_padded_when_served(budget: Budget) -> None:
+    family = budget.source.family.model_type
+    has_uneven_layers = not budget.is_even and any(kind in budget.kinds for kind in BLOCK_KINDS)
+    if has_uneven_layers and family not in FAMILIES_SERVED_UNPADDED:
+        print(
+            f"In llama.cpp or as a stock model, every layer of a {family} model is padded to the largest, which undoes "
+            "much of the cut. If you will serve it so, add --schedule uniform.",
+            file=sys.stderr,
+        )
 
 
 def _say_if_resumed(folder: Path) -> None:

@@ -187,7 +187,9 @@ class Report:
         share, error = kept
         if share < _ACCEPTABLE_SHARE:
             heal = "heal on more tokens or rows" if self.healing_kept else "heal with --heal-tokens 400000"
-            lines.append(f"This size cost too much, as it keeps under {_ACCEPTABLE_SHARE}. Ask for more, or {heal}.")
+            subject = "Unless the source was tuned on these rows, this" if self.held_out_of_data else "This"
+            lines.append(f"{subject} size cost too much, as it keeps under {_ACCEPTABLE_SHARE}.")
+            lines.append(f"To keep more, ask for a larger size, or {heal}.")
         if abs(share - _ACCEPTABLE_SHARE) < error:
             rows = len(self.matches["source"])
             lines.append(f"{rows:,} rows are too few to be sure which side of {_ACCEPTABLE_SHARE} it is on.")

@@ -26,7 +26,7 @@ _AWKWARD_TEXT = "Zażółć gęślą jaźń, 東京 🙂 x=0.5;\n\tQuixotic  zep
 class Trimming:
     """Making one checks that the tokenizer can be trimmed. `files` are those that it was loaded from, if any."""
 
-    def __init__(self, tokenizer: Tokenizer | None, files: Repository | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, files: Repository | None, vocab_size: int) -> None:
         if tokenizer is None:
             raise TaperedError("The vocabulary cannot be trimmed, since the model has no tokenizer.")
         self.source_tokenizer = tokenizer
@@ -36,14 +36,16 @@ class Trimming:
             files = Repository(Path(self._folder.name, "source"))
         self._source_files: Mapping[str, Path] = files.fetch(TOKENIZER)
         self.vocabulary = Vocabulary(tokenizer_spec(tokenizer, self._source_files))
-        self.required = self.vocabulary.required()
+        # Gemma 3's tokenizer has an image token that its text models have no embedding for. It stays as it is: last.
+        self._without_embedding = sorted(token for token in tokenizer.added_tokens_decoder if token >= vocab_size)
+        self.required = self.vocabulary.required().difference(self._without_embedding)
+        if max(self.vocabulary.texts.keys() - self._without_embedding) >= vocab_size:
+            raise TaperedError(f"The vocabulary cannot be trimmed: it has tokens beyond the model's {vocab_size}.")
         self.folder = Path(self._folder.name, "trimmed")
 
     def trim(self, source: Model, counts: np.ndarray, budget: Budget) -> tuple[Model, Tokenizer] | None:
         """The source and its tokenizer with fewer tokens, or `None` if all may stay. `counts` has each token's rows."""
         size = source.config.vocab_size
-        if max(self.required) >= size:
-            raise TaperedError(f"The tokenizer has tokens beyond the model's {size}. Drop vocabulary from --cut.")
         kept = self.required | tokens_named_in(source.config, size) | tokens_named_in(source.generation_config, size)
 
         # BPE learns the commonest tokens first, so the order of ids decides among those that the rows do not.
@@ -53,9 +55,10 @@ class Trimming:
         count = budget.token_count(len(useful))
         if count >= size:
             return None
-        ids = sorted(self.vocabulary.choose(kept, [*repeated, *sorted(self.vocabulary.texts)], count))
+        others = sorted(self.vocabulary.texts.keys() - self._without_embedding)
+        ids = sorted(self.vocabulary.choose(kept, [*repeated, *others], count))
 
-        new_ids = {old: new for new, old in enumerate(ids)}
+        new_ids = {old: new for new, old in enumerate(ids + self._without_embedding)}
         model = with_tokens(source, ids)
         write_trimmed(self._source_files, self.vocabulary.trimmed(new_ids), new_ids, self.folder)
         tokenizer = load_tokenizer(self.folder, model.config.to_stock())
@@ -66,7 +69,7 @@ class Trimming:
         """Each new token must stand for the old one, and any text must come back as it does from the source's."""
         source = self.source_tokenizer
         spelled = tokenizer(_AWKWARD_TEXT).input_ids
-        is_in_range = len(tokenizer) <= len(ids)
+        is_in_range = len(tokenizer) <= len(ids) + len(self._without_embedding)
         if not is_in_range or source.decode([ids[token] for token in spelled]) != source.decode(
             source(_AWKWARD_TEXT).input_ids
         ):

@@ -1,5 +1,6 @@
 """`--cut`: attention, whole blocks and the vocabulary."""
 
+import itertools
 import json
 import re
 import shutil
@@ -16,9 +17,15 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import tapered
+from tapered.configuration.model_shape import Kind
+from tapered.conversion.corpora.corpus import count_rows_with_tokens
 from tapered.conversion.corpora.text import Text
 from tapered.conversion.options import Options
+from tapered.conversion.sizing.choosing import BlockOffer, LayerOffer
+from tapered.conversion.sizing.even import choose_evenly
 from tapered.devices import Compute
+from tapered.export import gguf_architectures
+from tapered.families.abilities import FAMILIES_SERVED_UNPADDED
 from tapered.surgery.vocabulary import Vocabulary, with_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
@@ -86,6 +93,8 @@ def test_the_smallest_size_that_is_named_can_be_reached(source, text_file, tmp_p
         ("llama", "--cut all", "Give --size too"),
         ("llama", "--size 0.8 --cut heads", "Give all, or a list of: mlp, attention, layers, vocabulary"),
         ("llama", "--size 0.8 --cut all --schedule linear", "finds its own shape"),
+        ("llama", "--size 0.8 --cut attention --schedule uniform", "Drop attention"),
+        ("llama", "--size 0.8 --vary-rows", "Give --answers-only and --heal-tokens"),
         ("llama", "--size 0.8 --cut vocabulary", "cannot be trimmed"),
         ("gpt2", "--size 0.8 --cut attention", "cannot lose attention"),
     ],
@@ -148,6 +157,86 @@ def test_tokens_that_move_are_renumbered_in_every_file(rows_file, tmp_path):
         assert getattr(small, name) == getattr(model.config, name) == getattr(model.generation_config, name) < old
     assert small.decode(small("naïve owls").input_ids) == "<start>naïve owls"
     assert small.chat_template == tokenizer.chat_template and not (tmp_path / "out/vocab.json").exists()
+
+
+@pytest.mark.slow
+def test_a_token_with_no_embedding_stays_beyond_the_trimmed_ones(rows_file, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tiny.stock_model("gemma3_text", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "in")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image_soft_token>"]})
+    tokenizer.save_pretrained(tmp_path / "in")
+    options = {"size": 0.6, "cut": "all", "data": rows_file, "answers_only": True}
+    count = tapered.convert_checkpoint(tmp_path / "in", tmp_path / "out", **options).plan.vocabulary_after
+    small = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert small.convert_tokens_to_ids("<image_soft_token>") == count == len(small) - 1 < len(tokenizer) - 1
+
+
+@pytest.mark.slow
+def test_rows_that_fit_in_the_sources_tokens_are_whole_when_respelled(source, rows_file, tmp_path):
+    row = {"prompt": "0123456789" * 3 + tiny.story(1)[:40], "completion": "the cat went to the barn"}
+    length = len(tiny.tokenizer()(row["prompt"] + row["completion"]).input_ids) + 2
+    options = {"cut": "all", "data": rows_file, "eval_data": [row], "answers_only": True, "seq_len": length}
+    report = tapered.convert_checkpoint(source, tmp_path / "out", size=0.3, **options)
+    assert len(report.tokenizer(row["prompt"] + row["completion"]).input_ids) > length
+    assert len(report.matches["converted"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [("smollm3", {}), ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 4})],
+)
+def test_all_keeps_layers_that_runtimes_know_by_their_index(family, fields, tmp_path):
+    tiny.stock_model(family, layers=8, **fields).save_pretrained(tmp_path)
+    assert len(tapered.plan(tmp_path, size=0.3, cut="all").widths) == 8
+    assert len(tapered.plan(tmp_path, size=0.3, cut="mlp,attention,layers,vocabulary").widths) < 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [0.7, 0.35])
+def test_a_uniform_cut_is_exported_with_no_padding(size, rows_file, tmp_path, capsys):
+    stock = tiny.stock_model("phi3")
+    stock.save_pretrained(tmp_path / "in")
+    tiny.tokenizer().save_pretrained(tmp_path / "in")
+    options = {"size": size, "cut": "all", "multiple_of": 8, "data": rows_file, "answers_only": True}
+    tapered.convert_checkpoint(tmp_path / "in", tmp_path / "uneven", **options)
+    assert "add --schedule uniform" in capsys.readouterr().err
+
+    report = tapered.convert_checkpoint(
+        tmp_path / "in", tmp_path / "out", schedule="uniform", heal_tokens=9000, **options
+    )
+    assert "padded" not in capsys.readouterr().err
+    tapered.export(tmp_path / "out", tmp_path / "stock", format="transformers")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "stock")
+    assert exported.num_parameters() == report.plan.parameters_after
+    assert size - 0.1 < exported.num_parameters() / stock.num_parameters() <= size
+
+
+@given(st.integers(0, 999), st.integers(1, 300))
+def test_the_even_choice_is_the_best_of_all_that_save_enough(seed, excess):
+    harms = torch.rand(4, 6, generator=torch.Generator().manual_seed(seed)).sort().values.double()
+    whole = [None, *(2 * harms[1:].sum(1)).tolist()]
+    offers = [LayerOffer({Kind.MLP: BlockOffer(h, 10, 2)}, 100, w) for h, w in zip(harms, whole, strict=True)]
+    choose_evenly(offers, excess)
+
+    def outcome(width, gone):
+        harm = sum(whole[index] if index in gone else harms[index, : 6 - width].sum().item() for index in range(4))
+        return harm, sum(100 if index in gone else 10 * (6 - width) for index in range(4))
+
+    subsets = [gone for count in range(4) for gone in itertools.combinations([1, 2, 3], count)]
+    outcomes = [outcome(width, gone) for width in (2, 4, 6) for gone in subsets]
+    (width,) = {offer.blocks[Kind.MLP].count for offer in offers}
+    harm, saving = outcome(width, [index for index, offer in enumerate(offers) if offer.is_gone])
+    assert saving >= excess and harm == pytest.approx(min(each for each, saved in outcomes if saved >= excess))
+
+
+def test_the_families_said_to_be_served_unpadded_are_those_that_the_export_does_not_pad():
+    unpadded = {family for family, choices in gguf_architectures._CHOICES.items() if choices[0].has_widths}
+    assert unpadded == set(FAMILIES_SERVED_UNPADDED)
+
+
+def test_a_repeated_row_does_not_make_its_tokens_common():
+    rows = [{"input_ids": torch.tensor(ids)} for ids in ([1, 2, 2], [1, 3], [1, 3])]
+    assert count_rows_with_tokens(rows, 5).tolist() == [0, 2, 1, 1, 0]
 
 
 def test_a_respelled_window_is_scored_whole_even_if_it_outgrows_the_positions(text_file):

@@ -1,6 +1,8 @@
 """What the loop asks of its data."""
 
+import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -12,6 +14,8 @@ from transformers import GenerationConfig
 from ...aliases import Model, Tokenizer
 from ...data import Reading
 from ...data.examples import Batch
+
+Vary = Callable[[int, np.random.Generator], Batch | None]  # a new row from the one at this index, if it has any
 
 
 class Rows(Protocol):
@@ -74,8 +78,8 @@ class Corpus(ABC):
     def training(self) -> Rows:
         """The rows to heal on."""
 
-    def varied(self, index: int, random: np.random.Generator) -> Batch | None:
-        """A new row that is made from one of `training`, or `None` if there is no way to make one."""
+    def variations(self, source: Model) -> Vary | None:
+        """A way to make new rows from those of `training`, if there is one."""
         return None
 
     def teach_ends(self, settings: GenerationConfig) -> None:  # noqa: B027
@@ -107,8 +111,13 @@ class Corpus(ABC):
 
 
 def count_rows_with_tokens(rows: Rows, vocab_size: int) -> np.ndarray:
-    """For each token, the number of these rows that have it."""
+    """For each token, the number of these rows that have it. A row that is repeated counts once."""
     counts = np.zeros(vocab_size, dtype=np.int64)
+    seen = set()
     for index in range(len(rows)):
-        counts[np.unique(rows[index]["input_ids"].numpy())] += 1
+        ids = rows[index]["input_ids"].numpy()
+        digest = hashlib.sha256(ids.tobytes()).digest()[:8]
+        if digest not in seen:
+            seen.add(digest)
+            counts[np.unique(ids)] += 1
     return counts

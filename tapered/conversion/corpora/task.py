@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import sys
 import warnings
 from dataclasses import replace
 
@@ -10,16 +11,18 @@ import torch
 from transformers import GenerationConfig
 
 from ...aliases import Config, Model, Tokenizer
-from ...data import Data, DataLike, Examples, read_task_rows
+from ...data import Data, DataLike, Examples, read_task_rows, window_length
 from ...data.examples import IGNORED, Batch
+from ...data.task_rows import DEFAULT_LENGTH
 from ...data.template_options import with_options
 from ...devices import Compute
 from ...errors import TaperedError
 from ...inference.exact_match import require_whole_row, score_answers
 from ...inference.streaming import streamed
 from ..options import Options
+from ..processes import is_first_process
 from ..streaming import BATCH_TOKENS
-from .corpus import Corpus, Objective, Score, count_rows_with_tokens
+from .corpus import Corpus, Objective, Score, Vary, count_rows_with_tokens
 from .varying import Variations
 
 _ONE_HELD_OUT_IN = 8
@@ -28,6 +31,7 @@ _CALIBRATION_TOKENS = 8192
 _TOKENS_PER_NEURON = 4
 _WINDOW_TOKENS = 65536  # with prompts and padding, which the mask leaves out
 _MOST_PIECES_PER_TOKEN = 4  # on average, after respelling
+_ROOM_TO_GROW = 2  # a respelled row may be this many times the longest that was asked for
 
 # A state weight of 16 healed faster than 4, and that faster than 0. Larger ones are untried.
 TASK_OBJECTIVE = Objective(
@@ -55,7 +59,6 @@ class Task(Corpus):
         self.options = options
         self.config = config
         self.compute = compute
-        self._variations: Variations | None = None  # found when first asked for
         self._data = self._kept(options.data)
         self._eval_data = None if options.eval_data is None else self._kept(options.eval_data)
 
@@ -93,12 +96,22 @@ class Task(Corpus):
     def training(self) -> Examples:
         return self._training
 
-    def varied(self, index: int, random: np.random.Generator) -> Batch | None:
-        if self.options.cut is None:
+    def variations(self, source: Model) -> Vary | None:
+        if not self.options.varies_rows:
             return None
-        if self._variations is None:
-            self._variations = Variations(self.training, self.tokenizer, self.config.max_position_embeddings)
-        return self._variations.of(index, random)
+        variations = Variations(self.training, self.tokenizer, self.config.max_position_embeddings)
+        if not variations.rows:
+            return None
+        with streamed(source, self.compute.device):
+            seem_true = variations.seem_true_to(source, self.compute.device)
+        if seem_true:
+            count = f"{len(variations.rows):,} of {len(self.training):,} rows"
+            news = f"{count} will be varied in the words that their answers copy. --no-vary-rows turns that off."
+        else:
+            news = "No rows will be varied, since the source answers their variations otherwise."
+        if is_first_process():
+            print(news, file=sys.stderr)
+        return variations.of if seem_true else None
 
     def teach_ends(self, settings: GenerationConfig) -> None:
         self.training.teach_ends(settings)
@@ -125,12 +138,12 @@ class Task(Corpus):
 
     def respelled(self, tokenizer: Tokenizer) -> "Task":
         other = copy.copy(self)
-        other._variations = None
         other.tokenizer = with_options(tokenizer, self._template_options)
         rows = self._read_again(self._data, other.tokenizer)
         held_out = rows if self._eval_data is None else self._read_again(self._eval_data, other.tokenizer)
         other._training = _same_rows(rows, self.training)
         other.held_out = _same_rows(held_out, self.held_out)
+        require_whole_row(other.held_out)
         return other
 
     def _read_again(self, data: Data | Examples, tokenizer: Tokenizer) -> Examples:
@@ -140,7 +153,8 @@ class Task(Corpus):
             )
         if data.max_tokens is not None:
             data = replace(data, max_tokens=_MOST_PIECES_PER_TOKEN * data.max_tokens)
-        return read_task_rows(data, tokenizer, self.config, self.options.seq_len)
+        longest = _ROOM_TO_GROW * window_length(self.options.seq_len, self.config, DEFAULT_LENGTH)
+        return read_task_rows(data, tokenizer, self.config, min(longest, self.config.max_position_embeddings))
 
     def score(self, model: Model, depths: list[int] | None = None) -> Score:
         full = model.config.num_hidden_layers

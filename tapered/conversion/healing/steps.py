@@ -2,20 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ...data.examples import Batch, SimilarLengths, pad
-from ..corpora.corpus import Rows
+from ..corpora.corpus import Rows, Vary
 from ..processes import process_count
-
-Vary = Callable[[int, np.random.Generator], Batch | None]
 
 _STEP_TOKENS = 1024  # at most on average, in rows that number a power of two
 _PASS_TOKENS = 4096  # a step that long rows would take past this is made in several passes
-_VARIED_SHARE = 0.6  # of the steps that would see their rows again
+_VARIED_SHARE = 0.7  # of the steps that would see their rows again, where every row can be varied
 
 
 class Steps:
@@ -38,6 +36,7 @@ class Steps:
         self.batches = np.resize(order, (math.ceil(len(rows) / self.size), self.size))
         self.count = math.ceil(tokens / (self.size * rows.lengths.mean()))
         self._order = functools.lru_cache(maxsize=1)(self._shuffled)
+        self._step = functools.lru_cache(maxsize=1)(self._rows_of)
 
     @property
     def repeats_rows(self) -> bool:
@@ -57,12 +56,29 @@ class Steps:
 
     def row(self, step: int, position: int) -> Batch:
         """One row of a step. `is_new` marks a variation, which the source has not been run on."""
+        return self._step(step)[position]
+
+    def _rows_of(self, step: int) -> list[Batch]:
         epoch, place = divmod(step, len(self.batches))
-        index = int(self.batches[self._order(epoch)[place], position])
-        varied = None
-        if self.vary is not None and epoch > 0 and np.random.default_rng([self.seed, 1, step]).random() < _VARIED_SHARE:
-            varied = self.vary(index, np.random.default_rng([self.seed, 2, step, position]))
-        return (varied or self.rows[index]) | {"is_new": torch.tensor(varied is not None)}
+        indices = self.batches[self._order(epoch)[place]].tolist()
+        variations = self._variations(step, indices) if epoch > 0 else {}
+        rows = []
+        for position, index in enumerate(indices):
+            row = variations.get(position) or self.rows[index]
+            rows.append(row | {"is_new": torch.tensor(position in variations)})
+        return rows
+
+    def _variations(self, step: int, indices: list[int]) -> dict[int, Batch]:
+        """By position. A varied step does without the source's states, so one with few rows to vary seldom is one."""
+        if self.vary is None:
+            return {}
+        variations = {}
+        for position, index in enumerate(indices):
+            row = self.vary(index, np.random.default_rng([self.seed, 2, step, position]))
+            if row is not None:
+                variations[position] = row
+        chance = _VARIED_SHARE * len(variations) / len(indices)
+        return variations if np.random.default_rng([self.seed, 1, step]).random() < chance else {}
 
 
 class StepRows(torch.utils.data.Dataset):

@@ -11,10 +11,11 @@ from ...configuration.counting import count_parameters, empty_model, total_param
 from ...configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ...configuration.sizes import as_size, check_size
 from ...errors import TaperedError
-from ...families.abilities import can_lose_layers, can_shape_blocks, has_towers
+from ...families.abilities import can_lose_layers, can_shape_blocks, has_pattern_of_layers, has_towers
 from ...surgery.blocks import blocks_of
 from ...surgery.vocabulary import token_price
 from .choosing import BlockOffer, LayerOffer, choose, round_down
+from .even import choose_evenly
 
 USUAL_FEWEST_TOKENS = 300  # every byte, and some special tokens. The tokenizer has the real number
 _BLOCK_TIME_PER_CHANNEL = 256  # a block's fixed costs take about as long as this many weights for each channel
@@ -49,17 +50,22 @@ def named_kinds(cut: str | Sequence[str]) -> list[Kind] | None:
     return [kind for kind in Kind if kind in names]
 
 
-def kinds_to_cut(cut: str | Sequence[str], config: Config) -> list[Kind]:
-    """The kinds in the option `cut`, where "all" is those that the model can lose."""
+def kinds_to_cut(cut: str | Sequence[str], config: Config, is_even: bool = False) -> list[Kind]:
+    """The kinds in the option `cut`, where "all" is those that the model can lose and still be exported."""
     possible = cuttable_kinds(config)
     named = named_kinds(cut)
-    for kind in named or ():
+    if named is None:
+        stays = {Kind.ATTENTION: is_even, Kind.LAYERS: has_pattern_of_layers(config)}
+        return [kind for kind in possible if not stays.get(kind)]
+    if is_even and Kind.ATTENTION in named:
+        raise TaperedError("With the uniform schedule, a layer that stays keeps its heads. Drop attention from --cut.")
+    for kind in named:
         if kind not in possible:
             raise TaperedError(
                 f"This {config.family.model_type} model cannot lose {kind}: {_WHY_NOT[kind]}. "
                 f"Give --cut {','.join(possible)}."
             )
-    return named or possible
+    return named
 
 
 class Budget:
@@ -72,6 +78,7 @@ class Budget:
         multiple: What widths are rounded to.
         finish: Adds what the result gains besides, such as a lens.
         fewest_tokens: The least that the vocabulary can have.
+        is_even: Every layer that stays gets the same width.
     """
 
     def __init__(
@@ -82,12 +89,14 @@ class Budget:
         multiple: int,
         finish: Callable[[Config], Config],
         fewest_tokens: int = USUAL_FEWEST_TOKENS,
+        is_even: bool = False,
     ) -> None:
         self.source = source
         self.size = check_size(size)
         self.kinds = kinds
         self.multiple = multiple
         self.finish = finish
+        self.is_even = is_even
         self.may_empty_blocks = can_shape_blocks(source)
         self.token_price = token_price(source)
         self.fewest_tokens = min(fewest_tokens, source.vocab_size) if Kind.VOCABULARY in kinds else source.vocab_size
@@ -134,7 +143,10 @@ class Budget:
         """The shape that saves `excess` of the parameters of `config` with the least harm."""
         offers = self._offers(config, harms, layer_harms)
         excess -= round_down(offers)
-        choose(offers, excess, _BLOCK_TIME_PER_CHANNEL * config.hidden_size)
+        if self.is_even:
+            choose_evenly(offers, excess)
+        else:
+            choose(offers, excess, _BLOCK_TIME_PER_CHANNEL * config.hidden_size)
 
         shape = ModelShape.of(config)
         for kind in shape.kinds:

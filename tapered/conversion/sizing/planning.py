@@ -166,7 +166,7 @@ def plan(
     source = Source(name, None, revision, subfolder, trust_remote_code=trust_remote_code).config
     options = Options(schedule=schedule, cut=cut, **shape)
     budget = options.cut_budget(source)
-    is_sketch = options.is_measured and options.size is not None
+    is_sketch = budget is not None or (options.is_measured and options.size is not None)
     target = options.target(source, budget) if is_sketch else taper(source, schedule, **shape)
     result = Plan.between(source, target)
 
