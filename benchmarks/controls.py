@@ -5,6 +5,7 @@ repeated, so several of these commands can share the work. Learning rates are co
 """
 
 import argparse
+import hashlib
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ SOURCE = "HuggingFaceTB/SmolLM2-135M"
 ROWS_PER_STEP = 16
 HEAL_TOKENS = 1_000_000
 RECORDS = Path(__file__).with_name("records")
-_RATES = (1e-4, 3e-4, 1e-3, 3e-3)
+_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
 _SAVE_STEPS = 50
 
 
@@ -72,6 +73,7 @@ class Shrunk:
     cut: str | None = None
     seed: int = 0
     heal_tokens: int = HEAL_TOKENS
+    vary_rows: bool | None = None
 
     def make(self, rows: Path, out: Path) -> None:
         tapered.convert_checkpoint(
@@ -83,6 +85,7 @@ class Shrunk:
             data=rows,
             answers_only=True,
             heal_tokens=self.heal_tokens,
+            vary_rows=self.vary_rows,
             overwrite=True,
         )
 
@@ -91,8 +94,9 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     "tuned": Tuned(SOURCE, 5e-4, more_tokens=0),
     "tuned-longer": Tuned("tuned", 5e-4, has_first_pass=False),
     "mlps-only-0.3": Shrunk(0.3),
-    **{f"all-{size}": Shrunk(size, "all") for size in (0.5, 0.25, 0.15, 0.08)},
+    **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.11, 0.08)},
     "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
+    "all-0.15-plain": Shrunk(0.15, "all", vary_rows=False),
     **{
         f"pythia-{size}-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate)
         for size in ("31m", "70m")
@@ -108,6 +112,10 @@ def score(checkpoint: Path, rows: Path) -> dict[str, float]:
     return {"exact_match": result.exact_match, "error": result.exact_match_error, "loss": result.loss}
 
 
+def digest(rows: Path) -> str:
+    return hashlib.sha256(rows.read_bytes()).hexdigest()[:16]
+
+
 def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     control, out = CONTROLS[name], args.work / name
     started = time.process_time()
@@ -117,6 +125,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     return {
         "name": name,
         "settings": asdict(control),
+        "rows": digest(args.data),
         "parameters": model.num_parameters(),
         "shape": {field: getattr(model.config, field) for field in ("widths", "kv_heads_per_layer", "vocab_size")},
         "valid": score(out, args.valid),
@@ -135,6 +144,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/controls"), help="where the checkpoints go")
     parser.add_argument("--record", type=Path, default=RECORDS / "snips.jsonl")
     args = parser.parse_args()
+    if any(recorded["rows"] != digest(args.data) for recorded in read_runs(args.record)):
+        parser.error(f"{args.record} has runs on other rows than {args.data}. Give another --record")
     args.work.mkdir(parents=True, exist_ok=True)
     for name in args.controls:
         if name not in [recorded["name"] for recorded in read_runs(args.record)]:

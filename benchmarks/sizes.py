@@ -13,6 +13,9 @@ from typing import Any
 import torch
 
 from tapered.analysis.plots import new_axes
+from tapered.checkpoint.source import Source
+from tapered.data import read_task_rows
+from tapered.data.examples import IGNORED
 
 from . import served
 from .controls import RECORDS
@@ -22,7 +25,8 @@ Run = dict[str, Any]
 
 _SOURCE = "tuned"
 _TYPE = "Q8_0"
-_ROUNDS = 5
+_ROUNDS = 9
+_SPEEDS = ("decoding", "prompt", "request")
 
 
 def best_runs(runs: list[Run]) -> list[Run]:
@@ -39,14 +43,32 @@ def best_runs(runs: list[Run]) -> list[Run]:
     return sorted(chosen, key=lambda run: -run["parameters"])
 
 
-def measure_speeds(runs: list[Run], work: Path) -> dict[str, Any]:
-    """Tokens a second for each run whose checkpoint is in `work`, all in one interleaved measurement."""
+def measure_speeds(runs: list[Run], work: Path, test: Path) -> dict[str, Any]:
+    """Speeds for each run whose checkpoint is in `work`, all in one interleaved measurement.
+
+    `prompt` and `decoding` are tokens a second. A smaller vocabulary needs more tokens for the same text, so `request`
+    is the mean test rows a second that those speeds give, in each model's own tokens.
+    """
     names = [run["name"] for run in runs if (work / run["name"] / "config.json").exists()]
     files = [served.quantized(work / name, _TYPE, work) for name in names]
     speeds = {}
     for name, file, (prompt, decoding) in zip(names, files, served.speeds(files, _ROUNDS), strict=True):
-        speeds[name] = {"megabytes": file.stat().st_size / 1e6, "prompt": prompt, "decoding": decoding}
+        prompt_tokens, answer_tokens = mean_tokens(work / name, test)
+        speeds[name] = {
+            "megabytes": file.stat().st_size / 1e6,
+            "prompt": prompt,
+            "decoding": decoding,
+            "request": 1 / (prompt_tokens / prompt + answer_tokens / decoding),
+        }
     return {"hardware": hardware(torch.device("cpu")), "threads": torch.get_num_threads(), "speeds": speeds}
+
+
+def mean_tokens(checkpoint: Path, test: Path) -> tuple[float, float]:
+    """In a prompt, and in an answer."""
+    source = Source(checkpoint)
+    rows = read_task_rows(test, source.tokenizer, source.config, None)
+    in_prompts = int((rows.pairs[:, 1] == IGNORED).sum())
+    return in_prompts / len(rows), (rows.token_count - in_prompts) / len(rows)
 
 
 def add_ratios(runs: list[Run], speeds: dict[str, dict[str, float]]) -> None:
@@ -56,7 +78,7 @@ def add_ratios(runs: list[Run], speeds: dict[str, dict[str, float]]) -> None:
         run["size"] = run["parameters"] / source["parameters"]
         run["kept"] = run["test"]["exact_match"] / source["test"]["exact_match"]
         if run["name"] in speeds and _SOURCE in speeds:
-            for kind in ("prompt", "decoding"):
+            for kind in _SPEEDS:
                 run[kind] = speeds[run["name"]][kind] / speeds[_SOURCE][kind]
 
 
@@ -71,13 +93,12 @@ def summary(runs: list[Run]) -> str:
                 f"{100 * run['valid']['exact_match']:.1f}",
                 f"{100 * test['exact_match']:.1f} ± {100 * test['error']:.1f}",
                 f"{run['kept']:.2f}",
-                *(f"{run[kind]:.1f}" if kind in run else "" for kind in ("decoding", "prompt")),
+                *(f"{run[kind]:.1f}" if kind in run else "" for kind in _SPEEDS),
                 f"{run['processor_minutes']:.0f}",
                 ", ".join(f"{rate:g}" for rate in run["rates"]),
             ]
         )
-    header = ["run", "size", "validation", "test", "kept", "decoding", "prompts", "minutes", "rates tried"]
-    return table(header, rows)
+    return table(["run", "size", "validation", "test", "kept", *_SPEEDS, "minutes", "rates tried"], rows)
 
 
 def plot(runs: list[Run], field: str, label: str, path: Path) -> None:
@@ -101,21 +122,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", type=Path, default=RECORDS / "snips.jsonl")
     parser.add_argument("--time", type=Path, metavar="WORK", help="the folder of the checkpoints to time")
+    parser.add_argument("--test", type=Path, help="with --time, the rows whose lengths make a request")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="where to draw the two plots")
     args = parser.parse_args()
+    if args.time and not args.test:
+        parser.error("--time needs the rows that make a request. Give --test")
     runs = best_runs(read_runs(args.record))
     if _SOURCE not in [run["name"] for run in runs]:
         parser.error(f"{args.record} has no run called {_SOURCE}. Run that with benchmarks.controls first")
 
     timings = args.record.with_name(f"{args.record.stem}-speeds.json")
     if args.time:
-        timings.write_text(json.dumps(measure_speeds(runs, args.time), indent=2) + "\n")
+        timings.write_text(json.dumps(measure_speeds(runs, args.time, args.test), indent=2) + "\n")
     add_ratios(runs, json.loads(timings.read_text())["speeds"] if timings.exists() else {})
     print(summary(runs))
     if args.plots:
         task = args.record.stem
         plot(runs, "size", "share of the tuned model's parameters", args.plots / f"{task}-size.png")
-        plot(runs, "decoding", f"decoding speed over the tuned model's, at {_TYPE}", args.plots / f"{task}-speed.png")
+        plot(
+            runs, "request", f"speed over the tuned model's, in llama.cpp at {_TYPE}", args.plots / f"{task}-speed.png"
+        )
 
 
 if __name__ == "__main__":
