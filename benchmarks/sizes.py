@@ -140,7 +140,7 @@ def main() -> None:
         task = args.record.stem
         plot(runs, "size", "share of the tuned model's parameters", args.plots / f"{task}-size.png")
         plot(
-            runs, "request", f"speed over the tuned model's, in llama.cpp at {_TYPE}", args.plots / f"{task}-speed.png"
+            runs, "request", f"speed in llama.cpp at {_TYPE}, over the tuned model", args.plots / f"{task}-speed.png"
         )
 
 

@@ -118,11 +118,13 @@ class Budget:
     def token_count(self, useful: int) -> int:
         """The size of the vocabulary, given that the rows have a use for this many tokens.
 
-        A mild cut keeps most tokens, since it does not need their room. A deep one keeps only the useful ones.
+        A mild cut keeps most tokens, since it does not need their room. In a deep one the vocabulary shrinks no
+        faster than the model, if it can afford that: spare tokens keep new words whole, and cost a prompt no time.
         """
         mild = math.ceil(self.size**2 * self.source.vocab_size)
         affordable = self.fewest_tokens + int(_MOST_VOCABULARY_SHARE * self.parameters / self.token_price)
-        count = max(mild, min(useful, affordable))
+        in_proportion = math.ceil(self.size * self.source.vocab_size)
+        count = max(mild, min(max(useful, in_proportion), affordable))
         most = (self.parameters - self._least_beside_tokens) // self.token_price
         enough_alone = (self.parameters - self._beside_tokens) // self.token_price
         count = max(min(count, most), enough_alone, self.fewest_tokens)
