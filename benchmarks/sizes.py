@@ -139,9 +139,7 @@ def main() -> None:
     if args.plots:
         task = args.record.stem
         plot(runs, "size", "share of the tuned model's parameters", args.plots / f"{task}-size.png")
-        plot(
-            runs, "request", f"speed in llama.cpp at {_TYPE}, over the tuned model", args.plots / f"{task}-speed.png"
-        )
+        plot(runs, "request", f"speed in llama.cpp at {_TYPE}, over the tuned model", args.plots / f"{task}-speed.png")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ __all__ = ["FAMILIES"]
 
 VOCAB, LAYERS = 320, 6
 WIDTHS = [96, 80, 64, 64, 48, 32]
+HALVED = {"head_dim": 16, "tie_word_embeddings": False}  # heads that span twice the stream, as after `--cut hidden`
 BLOCKS = {"shape": {"widths": [96, 0, 64, 0, 64, 32], "kv_heads": [1, 2, 0, 0, 0, 1]}}  # for `tapered_model`
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}"

@@ -74,7 +74,7 @@ def _add_shape(parser: Parser, can_cut: bool = False, **other_defaults: str) -> 
         value = {"type": _READERS.get(option.type, str), "metavar": option.metadata["metavar"]}
         add(flag, help=meaning, **{"action": "store_true"} if option.type is bool else value)
     if can_cut:
-        kinds = "all, or a list of mlp, attention, layers and vocabulary"
+        kinds = "all, or a list of mlp, attention, layers, vocabulary and hidden"
         add("--cut", metavar="KINDS", help=f"what --size may remove: {kinds} (default: neurons, and layers if need be)")
 
 

@@ -15,6 +15,7 @@ class Kind(enum.StrEnum):
     ATTENTION = "attention"  # a key-value head with its query heads
     LAYERS = "layers"  # a whole layer
     VOCABULARY = "vocabulary"  # a token
+    HIDDEN = "hidden"  # half of the residual stream
 
 
 BLOCK_KINDS = (Kind.MLP, Kind.ATTENTION)  # those of which a layer has a block

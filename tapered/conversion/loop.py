@@ -21,6 +21,7 @@ from ..checkpoint.saving import save_weights
 from ..configuration.model_shape import ModelShape
 from ..surgery.rebuilding import rebuild, unshare_weights
 from .cutting.growing import grown
+from .cutting.narrowing import Projection
 from .healing.training import Healing, trained_folder
 from .processes import first_process_first, is_first_process, wait_for_all
 from .sizing.goals import Goal
@@ -39,6 +40,7 @@ _SOURCES = "sources.json"
 class Round:
     progress: float  # how much of the way to the goal its cut goes, on a log scale
     steps: range  # of the healing that follows
+    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,25 @@ class Cut:
 
     model: Model
     sources: list[int]
+    projection: Projection | None = None  # if its hidden size is not the source's
 
 
-def plan_rounds(steps: int, remaining_share: float) -> list[Round]:
-    """A deeper cut is made in more rounds. `remaining_share` is what is left of the part that is cut."""
-    count = min(_MOST_ROUNDS, max(1, math.ceil(-_ROUNDS_PER_E_FOLD * math.log(remaining_share))))
+def plan_rounds(steps: int, remaining_share: float, narrows: bool = False) -> list[Round]:
+    """A deeper cut is made in more rounds. `remaining_share` is what is left of the part that is cut.
+
+    Narrowing the hidden size has one more round to itself.
+    """
+    cuts = min(_MOST_ROUNDS, max(1, math.ceil(-_ROUNDS_PER_E_FOLD * math.log(remaining_share))))
+    count = cuts + narrows
     between = int(steps * min(_SHARE_BETWEEN_CUTS, _SHARE_BEFORE_LAST_CUT / max(1, count - 1)))
     if not between:
-        count = 1
+        cuts = count = 1
     rounds = []
     for index in range(count):
-        progress = 1 - (1 - (index + 1) / count) ** _EARLINESS
-        stop = steps if index == count - 1 else between * (index + 1)
-        rounds.append(Round(progress, range(between * index, stop)))
+        progress = 1 - max(0.0, 1 - (index + 1) / cuts) ** _EARLINESS
+        is_last = index == count - 1
+        stop = steps if is_last else between * (index + 1)
+        rounds.append(Round(progress, range(between * index, stop), is_last))
     return rounds
 
 
@@ -72,6 +80,7 @@ class Loop:
         with_dwa: Gives a config the DWA that the result is to have.
         seed: Fixes the units that are added.
         work: Where the weights of grown blocks may wait.
+        narrow: Gives a model a smaller hidden size. The last round does that, once the goals are reached.
     """
 
     source: Model
@@ -80,10 +89,11 @@ class Loop:
     with_dwa: Callable[[Config], Config]
     seed: int
     work: Path | None = None
+    narrow: Callable[[Model], tuple[Model, Projection]] | None = None
 
     def cut_once(self) -> Cut:
         """The whole way, with no healing."""
-        return self._cut(self._start(), 0, progress=1.0)
+        return self._cut(self._start(), 0, Round(1.0, range(0), is_last=True))
 
     def cut_and_heal(self, rounds: Sequence[Round], healing: Healing, folder: Path) -> None:
         """Run the rounds that are not in `folder` yet. Every process calls this, and the first one cuts."""
@@ -97,15 +107,16 @@ class Loop:
             with first_process_first():
                 if is_first_process() and not folders[index].exists():
                     before = self._start() if index == 0 else self.saved(folder, index - 1, healed=True)
-                    _save(self._cut(before, index, rounds[index].progress), folders[index])
+                    _save(self._cut(before, index, rounds[index]), folders[index])
                     del before  # it maps the files that are removed next
                     remove(_round_folder(folder, index - 1))
             if index == first and is_first_healed:
                 continue
             cut = self.saved(folder, index, healed=False)
             self._announce(cut.model, index, rounds)
-            is_last = index == len(rounds) - 1
-            healing.train(unshare_weights(cut.model.float()), cut.sources, rounds[index].steps, is_last, folders[index])
+            student = unshare_weights(cut.model.float())
+            plan = rounds[index]
+            healing.train(student, cut.sources, plan.steps, plan.is_last, folders[index], cut.projection)
 
     def saved(self, folder: Path, index: int, healed: bool) -> Cut:
         """The model of a round, before or after its healing."""
@@ -113,25 +124,30 @@ class Loop:
         model = load_model(trained_folder(place) if healed else place)
         model.name_or_path = self.source.name_or_path
         model.generation_config = copy.deepcopy(self.source.generation_config)
-        return Cut(model, json.loads((place / _SOURCES).read_text()))
+        return Cut(model, json.loads((place / _SOURCES).read_text()), Projection.saved_in(place))
 
     def _start(self) -> Cut:
         return Cut(self.source, list(range(self.source.config.num_hidden_layers)))
 
-    def _cut(self, before: Cut, number: int, progress: float) -> Cut:
+    def _cut(self, before: Cut, number: int, plan: Round) -> Cut:
         model = before.model
         sources = before.sources
         for goal in self.goals:
             weighing = self.weigh(model, number)
-            shape = goal.shape(weighing, sources, progress)
+            shape = goal.shape(weighing, sources, plan.progress)
             model = weighing.cut(shape.within(ModelShape.of(model.config)))
             del weighing  # with its statistics
             torch.manual_seed(self.seed)
             model = grown(model, shape, WeightStore(self.work))
             sources = [sources[index] for index in shape.sources]
-        if progress >= 1:  # DWA belongs to the layers that stay, and trains with them
-            model = rebuild(model, self.with_dwa(model.config))
-        return Cut(model, sources)
+        if not plan.is_last:
+            return Cut(model, sources)
+        projection = None
+        if self.narrow is not None:
+            torch.manual_seed(self.seed)
+            model, projection = self.narrow(model)
+        # DWA belongs to the layers that stay, and trains with them.
+        return Cut(rebuild(model, self.with_dwa(model.config)), sources, projection)
 
     def _announce(self, model: Model, index: int, rounds: Sequence[Round]) -> None:
         if is_first_process():
@@ -153,4 +169,6 @@ def _save(cut: Cut, folder: Path) -> None:
     remove(saving)
     save_weights(cut.model, saving)
     (saving / _SOURCES).write_text(json.dumps(cut.sources))
+    if cut.projection is not None:
+        cut.projection.save(saving)
     saving.rename(folder)

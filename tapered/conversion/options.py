@@ -38,9 +38,9 @@ class Options(Shape):
     """A shape, whose `schedule` may also be "measured", and how to reach it.
 
     Args:
-        cut: What `size` may remove: "all", or some of "mlp", "attention", "layers" and "vocabulary". Without it, MLPs
-            are narrowed, and layers go only if that is not enough. With the "uniform" schedule, the layers that stay
-            have one width and all their heads.
+        cut: What `size` may remove: "all", or some of "mlp", "attention", "layers", "vocabulary" and "hidden".
+            Without it, MLPs are narrowed, and layers go only if that is not enough. With the "uniform" schedule, the
+            layers that stay have one width and all their heads.
         data: Text to calibrate and heal on. With none, the model writes its own.
         template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         answers_only: `data` holds the rows of one task. Shrink for their answers, in steps while healing.
@@ -111,7 +111,7 @@ class Options(Shape):
         """What `cut` and `size` ask of this model, if `cut` is given."""
         if self.cut is None or self.size is None:
             return None
-        kinds = kinds_to_cut(self.cut, config, self.is_even)
+        kinds = kinds_to_cut(self.cut, config, self.size, self.is_even)
         return Budget(config, self.size, kinds, self.multiple(config), self.finished, fewest_tokens, self.is_even)
 
     def target(self, config: Config, budget: Budget | None = None) -> Config:

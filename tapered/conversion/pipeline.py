@@ -17,7 +17,6 @@ from ..aliases import Config, Model, Tokenizer
 from ..checkpoint.loading import fingerprint
 from ..checkpoint.output import KEEP, work_folder
 from ..checkpoint.repository import Repository
-from ..configuration.counting import count_parameters, empty_model, total_parameters
 from ..configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ..data.template_options import today, with_job_date, with_options
 from ..devices import Compute
@@ -28,6 +27,7 @@ from ..training.arguments import check_trainer_device
 from .corpora.corpus import Corpus, Score
 from .corpora.task import Task
 from .corpora.text import Text
+from .cutting.narrowing import halve
 from .healing.steps import Steps
 from .healing.training import Healing
 from .lens.fitting import with_lens
@@ -92,9 +92,9 @@ class Conversion:
         files: Repository | None,
     ) -> Options:
         """With "all" spelled out as what this model and its tokenizer can lose."""
-        if options.cut is None:
+        if options.cut is None or options.size is None:
             return options
-        kinds = kinds_to_cut(options.cut, config, options.is_even)
+        kinds = kinds_to_cut(options.cut, config, options.size, options.is_even)
         if Kind.VOCABULARY in kinds:
             try:
                 self.trimming = Trimming(tokenizer, files, config.vocab_size)
@@ -183,7 +183,11 @@ class Conversion:
     def _loop(self, start: Model, corpus: Corpus, work: Path | None) -> Loop:
         goals = goals_for(self.options, start.config, self.target, self.budget)
         weigh = functools.partial(self._weighing, corpus, work)
-        return Loop(start, goals, weigh, self.options.with_dwa, self.options.seed, None if self.by_gradients else work)
+        narrow = None
+        if self.budget is not None and self.budget.halves_hidden_size:
+            narrow = functools.partial(halve, batches=corpus.calibration_batches(0), device=self.compute.device)
+        waiting_room = None if self.by_gradients else work
+        return Loop(start, goals, weigh, self.options.with_dwa, self.options.seed, waiting_room, narrow)
 
     def _weighing(self, corpus: Corpus, work: Path | None, model: Model, number: int) -> Weighing:
         if self.by_gradients:
@@ -196,15 +200,14 @@ class Conversion:
             steps.vary = corpus.variations(loop.source)
         # A streamed cut runs the whole source, which is too dear to do again and again.
         remaining_share = self._remaining_share(loop.source.config) if self.by_gradients else 1.0
-        rounds = plan_rounds(steps.count, remaining_share)
+        rounds = plan_rounds(steps.count, remaining_share, narrows=loop.narrow is not None)
         loop.cut_and_heal(rounds, Healing(loop.source, corpus.objective, steps, self.compute), folder)
         return rounds
 
     def _remaining_share(self, start: Config) -> float:
         """What the result keeps of the kind of unit that loses most, or with a budget of the layers' parameters."""
         if self.budget is not None:
-            in_layers = count_parameters(empty_model(start).base_model.decoder_layers)
-            return min(1.0, 1 - (total_parameters(start) - self.budget.parameters) / in_layers)
+            return self.budget.remaining_share(start)
         before = ModelShape.of(start)
         after = ModelShape.of(self.target)
         shares = [max(1, sum(after.counts(kind))) / max(1, sum(before.counts(kind))) for kind in before.kinds]
@@ -213,7 +216,8 @@ class Conversion:
     def _finished(self, cut: Cut, start: Model) -> Model:
         """In the source's dtype, with the source's config and all that the options add to it."""
         shape = ModelShape.of(cut.model.config, cut.sources)
-        config = self.options.finished(shape.config(start.config))
+        unshaped = start.config if self.budget is None else self.budget.narrowed(start.config)
+        config = self.options.finished(shape.config(unshaped))
         model = cut.model
         if model.dtype != start.dtype:
             # Not `to`, which would also round RoPE's frequencies, and the parts that a family keeps in float32.

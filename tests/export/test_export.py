@@ -115,6 +115,7 @@ def sentencepiece_tokenizer():
         ("qwen3", {"tie_word_embeddings": True, "exit_lens": False, "head_dim": 16}, tiny.tokenizer),
         *((family, tiny.BLOCKS, tiny.tokenizer) for family in ("llama", "qwen2", "phi3", "gemma3_text")),
         ("llama", {"shape": {"kv_heads": [0, 3, 1, 0, 2, 2]}, "attention_bias": True}, tiny.tokenizer),
+        ("llama", tiny.HALVED | tiny.BLOCKS, tiny.tokenizer),
         ("qwen3", tiny.BLOCKS | {"tie_word_embeddings": True, "exit_lens": False}, tiny.tokenizer),
     ],
 )

@@ -90,6 +90,7 @@ def test_mlx_runs_the_real_widths(tmp_path):
     cases += [("llama", {"exit_lens": True, "exit_depth": 4}), ("qwen3", {"rope_parameters": tiny.YARN})]
     cases += [("gemma3_text", {"rope_parameters": tiny.GEMMA_ROPE}), ("granite", {"tie_word_embeddings": True})]
     cases += [(family, PLAIN_ROPE | tiny.BLOCKS) for family in ("llama", "qwen3", "qwen2", "phi3")]
+    cases += [("llama", tiny.HALVED | tiny.BLOCKS), ("llama", tiny.HALVED | LLAMA3)]
 
     def trust(job):
         return {"trust_remote_code": any(job["folder"].glob("*.py"))}
@@ -107,6 +108,7 @@ def test_mlx_runs_the_real_widths(tmp_path):
         ("llama", {"shape": {"widths": [96, 0, 64, 0, 64, 32], "kv_heads": [1, 1, 0, 0, 0, 1]}}, "decilm", True),
         ("qwen2", PLAIN_ROPE | tiny.BLOCKS, "decilm", True),
         ("phi3", PLAIN_ROPE, "decilm", True),
+        ("llama", {"head_dim": 64, "tie_word_embeddings": False}, "decilm", True),
         ("llama", LLAMA3, "transformers", True),
         ("llama", {"dwa": "2x1", "exit_lens": True, "exit_depth": 4}, None, True),
         ("llama", {"dwa": "2x1", "exit_lens": True, "exit_depth": 4}, None, False),

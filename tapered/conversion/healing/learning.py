@@ -12,6 +12,7 @@ from ...data.examples import IGNORED, Batch
 from ...modeling.telescopic_tapered import draw_depth
 from ...training.trainers import TaperedTrainer
 from ..corpora.corpus import Objective
+from ..cutting.narrowing import Projection
 from ..states import informed_positions, matched_depths, run_with_states
 
 
@@ -55,6 +56,7 @@ class HealingTrainer(TaperedTrainer):
     objective: Objective
     teacher: Teacher
     sources: Sequence[int]  # the index in the source of each of the student's layers
+    projection: Projection | None
 
     def compute_loss(self, model: Model, inputs: Batch, return_outputs: bool = False, **_: Any) -> torch.Tensor:
         objective = self.objective
@@ -78,6 +80,8 @@ class HealingTrainer(TaperedTrainer):
         for exit_logits in logits:
             loss = loss + nn.functional.cross_entropy(exit_logits.float(), targets, reduction="sum") / scored_count
         if objective.state_weight and wanted is not None:
+            if self.projection is not None:
+                wanted = self.projection(wanted)
             found = torch.stack([state[informed].float() for state in states], dim=1)
             errors = (found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)
             loss = loss + objective.state_weight * errors.mean(1).sum() / informed_count

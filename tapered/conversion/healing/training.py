@@ -20,6 +20,7 @@ from ...training.packing import PackedWindows
 from ...training.resuming import last_whole_checkpoint
 from ..corpora.corpus import Objective
 from ..corpora.text import text_objective
+from ..cutting.narrowing import Projection
 from ..processes import healing_arguments, is_first_process, processes_on_this_machine, wait_for_all
 from .learning import HealingTrainer, Teacher
 from .steps import StepRows, Steps, collate
@@ -52,7 +53,15 @@ class Healing:
         room = int(_CACHE_SHARE * free_memory(CPU) / processes_on_this_machine()) if self.steps.repeats_rows else 0
         return Teacher(model.to(self.compute.device), self.objective, room)
 
-    def train(self, student: Model, sources: Sequence[int], numbers: range, is_last: bool, folder: Path) -> None:
+    def train(
+        self,
+        student: Model,
+        sources: Sequence[int],
+        numbers: range,
+        is_last: bool,
+        folder: Path,
+        projection: Projection | None = None,
+    ) -> None:
         """Train a float32 model in place on the steps with these numbers, from any checkpoint in `folder`."""
         _prepare_student(student)
         warmup = self.objective.warmup_steps
@@ -78,6 +87,7 @@ class Healing:
         trainer.objective = self.objective
         trainer.teacher = self.teacher
         trainer.sources = sources
+        trainer.projection = projection
         trainer.model_accepts_loss_kwargs = False  # its loss is a mean, which Trainer must average over the passes
 
         checkpoint = last_whole_checkpoint(folder)

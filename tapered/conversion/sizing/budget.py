@@ -8,6 +8,7 @@ import torch
 
 from ...aliases import Config
 from ...configuration.counting import count_parameters, empty_model, total_parameters
+from ...configuration.hidden_size import can_halve, halved
 from ...configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ...configuration.sizes import as_size, check_size
 from ...errors import TaperedError
@@ -20,11 +21,13 @@ from .even import choose_evenly
 USUAL_FEWEST_TOKENS = 300  # every byte, and some special tokens. The tokenizer has the real number
 _BLOCK_TIME_PER_CHANNEL = 256  # a block's fixed costs take about as long as this many weights for each channel
 _MOST_VOCABULARY_SHARE = 1 / 3  # of the result, for the tokens that its rows use
+_DEEP_CUT = 1 / 8  # of the layers' parameters. Below it, a narrower stream costs less than still fewer units
 
 _WHY_NOT = {
     Kind.ATTENTION: "its attention is not made of groups of heads that stand alone",
     Kind.LAYERS: "its layers differ in kind, or something in it goes by their index, as DWA and exits do",
     Kind.VOCABULARY: "its towers and its processor refer to its tokens",
+    Kind.HIDDEN: "that takes a llama or mistral with no lens, whose half is a multiple of 32 and of its heads",
 }
 
 
@@ -35,6 +38,7 @@ def cuttable_kinds(config: Config) -> list[Kind]:
         Kind.ATTENTION: can_shape_blocks(config),
         Kind.LAYERS: can_lose_layers(config),
         Kind.VOCABULARY: not has_towers(config),
+        Kind.HIDDEN: can_halve(config),
     }
     return [kind for kind in Kind if can_go[kind]]
 
@@ -50,12 +54,13 @@ def named_kinds(cut: str | Sequence[str]) -> list[Kind] | None:
     return [kind for kind in Kind if kind in names]
 
 
-def kinds_to_cut(cut: str | Sequence[str], config: Config, is_even: bool = False) -> list[Kind]:
-    """The kinds in the option `cut`, where "all" is those that the model can lose and still be exported."""
+def kinds_to_cut(cut: str | Sequence[str], config: Config, size: float, is_even: bool) -> list[Kind]:
+    """The kinds in the option `cut`, where "all" is those that the model can lose, and that suit this cut."""
     possible = cuttable_kinds(config)
     named = named_kinds(cut)
     if named is None:
-        stays = {Kind.ATTENTION: is_even, Kind.LAYERS: has_pattern_of_layers(config)}
+        is_deep = check_size(size) * total_parameters(config) < _DEEP_CUT * layer_parameters(config)
+        stays = {Kind.ATTENTION: is_even, Kind.LAYERS: has_pattern_of_layers(config), Kind.HIDDEN: not is_deep}
         return [kind for kind in possible if not stays.get(kind)]
     if is_even and Kind.ATTENTION in named:
         raise TaperedError("With the uniform schedule, a layer that stays keeps its heads. Drop attention from --cut.")
@@ -68,8 +73,14 @@ def kinds_to_cut(cut: str | Sequence[str], config: Config, is_even: bool = False
     return named
 
 
+def layer_parameters(config: Config) -> int:
+    return count_parameters(empty_model(config).base_model.decoder_layers)
+
+
 class Budget:
     """The parameters that a result may have, and the ways to come down to them.
+
+    The hidden size is halved last, if at all. Until then, every unit is priced at what it will cost afterwards.
 
     Args:
         source: The config whose size is 1.
@@ -98,15 +109,16 @@ class Budget:
         self.finish = finish
         self.is_even = is_even
         self.may_empty_blocks = can_shape_blocks(source)
-        self.token_price = token_price(source)
+        self.token_price = token_price(self.narrowed(source))
         self.fewest_tokens = min(fewest_tokens, source.vocab_size) if Kind.VOCABULARY in kinds else source.vocab_size
 
         whole = total_parameters(source)
-        gained = total_parameters(finish(source)) - whole
+        narrow = self.narrowed(source)
+        gained = total_parameters(finish(narrow)) - total_parameters(narrow)
         self.parameters = math.floor(self.size * whole) - gained
         leanest = self.shape(source, self._even_harms(source), [1.0] * source.num_hidden_layers, math.inf)
-        self._beside_tokens = whole - self.token_price * source.vocab_size
-        self._least_beside_tokens = total_parameters(leanest.config(source)) - self.token_price * source.vocab_size
+        self._beside_tokens = total_parameters(narrow) - self.token_price * source.vocab_size
+        self._least_beside_tokens = total_parameters(leanest.config(narrow)) - self.token_price * source.vocab_size
         least = self._least_beside_tokens + self.token_price * self.fewest_tokens
         self.smallest = as_size(least + gained, whole)
         if least > self.parameters:
@@ -114,6 +126,14 @@ class Budget:
                 f"size is {size}, and the smallest possible with --cut {','.join(kinds)} is {self.smallest}. "
                 "Give at least that, or let more be cut."
             )
+
+    @property
+    def halves_hidden_size(self) -> bool:
+        return Kind.HIDDEN in self.kinds
+
+    def narrowed(self, config: Config) -> Config:
+        """With the result's hidden size, given the source's."""
+        return halved(config) if self.halves_hidden_size else config
 
     def token_count(self, useful: int) -> int:
         """The size of the vocabulary, given that the rows have a use for this many tokens.
@@ -142,7 +162,8 @@ class Budget:
         layer_harms: Sequence[float] | None,
         excess: float,
     ) -> ModelShape:
-        """The shape that saves `excess` of the parameters of `config` with the least harm."""
+        """The shape that saves `excess` of the parameters of `config`, once narrowed, with the least harm."""
+        config = self.narrowed(config)
         offers = self._offers(config, harms, layer_harms)
         excess -= round_down(offers)
         if self.is_even:
@@ -187,13 +208,19 @@ class Budget:
     def _even_harms(self, config: Config) -> list[dict[Kind, torch.Tensor]]:
         """As if every parameter mattered alike, and each block's last units most."""
         harms = []
-        for blocks in blocks_of(empty_model(config)):
+        for index, blocks in enumerate(blocks_of(empty_model(config))):
+            stagger = 0.1 + 0.2 * (index % 5)  # or all layers would lose their last head at once
             by_kind = {}
             for kind, block in blocks.items():
-                share_left = 1 - (torch.arange(block.count) + 0.5) / block.count
+                share_left = 1 - (torch.arange(block.count) + stagger) / block.count
                 by_kind[kind] = block.price / share_left**2
             harms.append(by_kind)
         return harms
+
+    def remaining_share(self, start: Config) -> float:
+        """What the layers may keep of their parameters, apart from what narrowing takes."""
+        narrow = self.narrowed(start)
+        return min(1.0, 1 - (total_parameters(narrow) - self.parameters) / layer_parameters(narrow))
 
     def sketch(self) -> Config:
         """A config of about the right size, for use before the weights are measured."""
@@ -202,5 +229,6 @@ class Budget:
         if (getattr(config, "pad_token_id", None) or 0) >= config.vocab_size:
             config.pad_token_id = None
         layer_harms = [float(count_parameters(layer)) for layer in empty_model(config).base_model.decoder_layers]
-        shape = self.shape(config, self._even_harms(config), layer_harms, total_parameters(config) - self.parameters)
-        return shape.config(config)
+        narrow = self.narrowed(config)
+        shape = self.shape(config, self._even_harms(config), layer_harms, total_parameters(narrow) - self.parameters)
+        return shape.config(narrow)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...aliases import Config
-from ...configuration.counting import Scheduled, count_parameters, empty_model, total_parameters
+from ...configuration.counting import Scheduled, total_parameters
 from ...configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ..options import Options
 from ..weighing.weighing import Weighing
-from .budget import Budget
+from .budget import Budget, layer_parameters
 from .choosing import allocate
 
 
@@ -88,19 +88,16 @@ class ParameterCount(Goal):
 
     def shape(self, weighing: Weighing, sources: Sequence[int], progress: float) -> ModelShape:
         config = weighing.model.config
-        in_layers = _layer_parameters(self.start)
-        beside_layers = total_parameters(self.start) - in_layers
+        start = self.budget.narrowed(self.start)
+        in_layers = layer_parameters(start)
+        beside_layers = total_parameters(start) - in_layers
         allowed = _part_way(in_layers, self.budget.parameters - beside_layers, progress)
-        excess = _layer_parameters(config) - allowed
+        excess = layer_parameters(self.budget.narrowed(config)) - allowed
         if excess <= 0:
             return ModelShape.of(config)
         harms = weighing.block_harms([kind for kind in BLOCK_KINDS if kind in self.budget.kinds])
         layer_harms = weighing.layer_harms() if self.budget.weighs_layers else None
         return self.budget.shape(config, harms, layer_harms, excess)
-
-
-def _layer_parameters(config: Config) -> int:
-    return count_parameters(empty_model(config).base_model.decoder_layers)
 
 
 def _part_way(start: int, goal: int, progress: float) -> int:

@@ -42,6 +42,8 @@ class Plan:
     vocabulary_before: int = 0
     vocabulary_after: int = 0
     can_cut: list[str] | None = None  # the kinds of unit that `cut` may name
+    hidden_before: int = 0
+    hidden_after: int = 0
 
     @classmethod
     def between(cls, source: Config, target: Config, layers: list[int] | None = None) -> "Plan":
@@ -65,6 +67,8 @@ class Plan:
             kv_heads=_kv_heads(target),
             vocabulary_before=source.vocab_size,
             vocabulary_after=target.vocab_size,
+            hidden_before=source.hidden_size,
+            hidden_after=target.hidden_size,
         )
 
     def _by_source_layer(self, counts: Sequence[int]) -> list[int]:
@@ -87,7 +91,9 @@ class Plan:
     @property
     def shrinks(self) -> bool:
         """Whether any trained unit goes."""
-        if min(self.changes) < 0 or self.layers is not None or self.vocabulary_after < self.vocabulary_before:
+        if min(self.changes) < 0 or self.layers is not None:
+            return True
+        if self.vocabulary_after < self.vocabulary_before or self.hidden_after < self.hidden_before:
             return True
         return any(new < old for new, old in zip(self.kv_heads or (), self.source_kv_heads or (), strict=True))
 
@@ -108,6 +114,8 @@ class Plan:
             lines.append(f"Attention:  {before:,} -> {sum(self.kv_heads or ()):,} key-value heads")
         if self.vocabulary_after != self.vocabulary_before:
             lines.append(f"Vocabulary: {self.vocabulary_before:,} -> {self.vocabulary_after:,} tokens")
+        if self.hidden_after != self.hidden_before:
+            lines.append(f"Hidden:     {self.hidden_before:,} -> {self.hidden_after:,} channels")
         change = self.parameters_after / self.parameters_before - 1
         lines.append(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({change:+.1%})")
         lines.append(f"Bytes:      {self.bytes_before:,} -> {self.bytes_after:,}")

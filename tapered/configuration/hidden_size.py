@@ -1,0 +1,31 @@
+"""Halving the hidden size: which models allow it, and the config that results."""
+
+import copy
+
+from ..aliases import Config
+from ..families.abilities import has_towers
+
+# These have one RMSNorm before each block, and every runtime takes their heads' size from the config.
+_FAMILIES = ("llama", "mistral")
+_BLOCK = 32  # of a quantised row
+
+
+def can_halve(config: Config) -> bool:
+    """Half must be whole quantised blocks, and Llama's config wants it to be a multiple of the heads."""
+    if config.family.model_type not in _FAMILIES or config.exit_lens or has_towers(config):
+        return False
+    return config.hidden_size % (2 * _BLOCK) == 0 and config.hidden_size % (2 * config.num_attention_heads) == 0
+
+
+def with_hidden_size(config: Config, hidden_size: int) -> Config:
+    """A copy whose heads keep their size, and whose head is apart from its embedding."""
+    narrow = copy.deepcopy(config)
+    narrow.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    narrow.rms_norm_eps = config.rms_norm_eps * config.hidden_size / hidden_size
+    narrow.hidden_size = hidden_size
+    narrow.tie_word_embeddings = False
+    return narrow
+
+
+def halved(config: Config) -> Config:
+    return with_hidden_size(config, config.hidden_size // 2)
