@@ -94,7 +94,7 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     "tuned": Tuned(SOURCE, 5e-4, more_tokens=0),
     "tuned-longer": Tuned("tuned", 5e-4, has_first_pass=False),
     "mlps-only-0.3": Shrunk(0.3),
-    **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.11, 0.08)},
+    **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.08, 0.04)},
     "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
     "all-0.15-plain": Shrunk(0.15, "all", vary_rows=False),
     "all-0.08-short": Shrunk(0.08, "all", heal_tokens=400_000),
