@@ -56,7 +56,7 @@ class HealingTrainer(TaperedTrainer):
     objective: Objective
     teacher: Teacher
     sources: Sequence[int]  # the index in the source of each of the student's layers
-    projection: Projection | None
+    projection: Projection | None = None  # if the student is narrower than the source
 
     def compute_loss(self, model: Model, inputs: Batch, return_outputs: bool = False, **_: Any) -> torch.Tensor:
         objective = self.objective
