@@ -97,6 +97,7 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.08, 0.04)},
     "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
     "all-0.15-plain": Shrunk(0.15, "all", vary_rows=False),
+    "all-0.08-wide": Shrunk(0.08, "mlp,attention,layers,vocabulary"),
     "all-0.08-short": Shrunk(0.08, "all", heal_tokens=400_000),
     **{
         f"pythia-{size}-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate)

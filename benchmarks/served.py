@@ -10,7 +10,9 @@ import socket
 import statistics
 import subprocess
 import time
+import urllib.error
 import urllib.request
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -76,7 +78,12 @@ def exact_match(folder: Path, file: Path, test: Path) -> float:
         def matches(index: int) -> bool:
             ids, labels = rows[index].values()
             prompt, answer = ids[labels == IGNORED].tolist(), ids[labels != IGNORED].tolist()
-            reply = _ask(f"{address}/completion", prompt=prompt, n_predict=len(answer) + 4, samplers=["top_k"], top_k=1)
+            settings = {"n_predict": len(answer) + 4, "samplers": ["top_k"], "top_k": 1}
+            try:
+                reply = _ask(f"{address}/completion", prompt=prompt, **settings)
+            except urllib.error.HTTPError as error:
+                warnings.warn(f"Row {index} counts as wrong. The server said: {error.read().decode()}", stacklevel=1)
+                return False
             return (
                 reply["stop_type"] == "eos" and reply["content"].strip() == source.tokenizer.decode(answer[:-1]).strip()
             )
