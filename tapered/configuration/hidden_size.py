@@ -1,4 +1,4 @@
-"""Halving the hidden size: which models allow it, and the config that results."""
+"""The hidden size: how it divides into heads, which models can have it halved, and the config that results."""
 
 import copy
 
@@ -8,6 +8,10 @@ from ..families.abilities import has_towers
 # These have one RMSNorm before each block, and every runtime takes their heads' size from the config.
 _FAMILIES = ("llama", "mistral")
 _BLOCK = 32  # of a quantised row
+
+
+def head_size(config: Config) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def can_halve(config: Config) -> bool:
@@ -20,7 +24,7 @@ def can_halve(config: Config) -> bool:
 def with_hidden_size(config: Config, hidden_size: int) -> Config:
     """A copy whose heads keep their size, and whose head is apart from its embedding."""
     narrow = copy.deepcopy(config)
-    narrow.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    narrow.head_dim = head_size(config)
     narrow.rms_norm_eps = config.rms_norm_eps * config.hidden_size / hidden_size
     narrow.hidden_size = hidden_size
     narrow.tie_word_embeddings = False

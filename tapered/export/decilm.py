@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ..aliases import Config, Model
+from ..configuration.hidden_size import head_size
 from ..errors import TaperedError
 from .foreign import Foreign, stock_fields
-from .layouts import head_size, refuse_lacking, sliding_layers, split, stored_tensors
+from .layouts import refuse_lacking, sliding_layers, split, stored_tensors
 from .padding import kv_heads_of, padded, padding_cost
 
 _FAMILIES = ("llama", "mistral", "qwen2", "phi3")

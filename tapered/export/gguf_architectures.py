@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..aliases import Config
+from ..configuration.hidden_size import head_size
 from ..errors import TaperedError, require
-from .layouts import head_size, refuse_lacking, rope_type, sliding_layers, sliding_period
+from .layouts import refuse_lacking, rope_type, sliding_layers, sliding_period
 from .padding import kv_heads_of, query_heads
 
 _FIX = "Use --format transformers."

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from ..aliases import Config, Model
+from ..configuration.hidden_size import head_size
 from ..errors import require
 from .gguf_architectures import Architecture
-from .layouts import Tensors, head_size, rope_type
+from .layouts import Tensors, rope_type
 
 _FUSED_PARTS = ("q_proj", "k_proj", "v_proj")
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # by which llama.cpp knows to scale attention by the hidden size

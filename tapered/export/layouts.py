@@ -37,10 +37,6 @@ def rope_type(config: Config) -> str:
     return rope.get("full_attention", rope).get("rope_type", "default")
 
 
-def head_size(config: Config) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
 def stored_tensors(model: Model) -> Tensors:
     """By name, with a tied head left out."""
     return {name: parameter.detach() for name, parameter in model.named_parameters()}

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ..aliases import Config, Model
+from ..configuration.hidden_size import head_size
 from ..errors import TaperedError
 from .foreign import Foreign, stock_fields
-from .layouts import head_size, joined, refuse_lacking, rope_type, sliding_layers, sliding_period, stored_tensors
+from .layouts import joined, refuse_lacking, rope_type, sliding_layers, sliding_period, stored_tensors
 from .padding import LEAST_WIDTH, kv_heads_of, padded, padding_cost, query_heads, stock_kv_heads
 
 # The kinds of RoPE that mlx-lm's model of each family has.
