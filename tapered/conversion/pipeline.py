@@ -21,7 +21,7 @@ from ..configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
 from ..data.template_options import today, with_job_date, with_options
 from ..devices import Compute
 from ..errors import TaperedError
-from ..families.abilities import FAMILIES_SERVED_UNPADDED
+from ..families.abilities import is_served_unpadded
 from ..surgery.rebuilding import changes_dwa, load_weights, rebuild, unshare_weights
 from ..training.arguments import check_trainer_device
 from .corpora.corpus import Corpus, Score
@@ -243,10 +243,10 @@ def _date_of_earlier_run(out: Path | None) -> str | None:
 def _say_if_padded_when_served(budget: Budget) -> None:
     family = budget.source.family.model_type
     has_uneven_layers = not budget.is_even and any(kind in budget.kinds for kind in BLOCK_KINDS)
-    if has_uneven_layers and family not in FAMILIES_SERVED_UNPADDED:
+    if has_uneven_layers and not is_served_unpadded(budget.source):
         print(
-            f"In llama.cpp or as a stock model, every layer of a {family} model is padded to the largest, which undoes "
-            "much of the cut. If you will serve it so, add --schedule uniform.",
+            f"In llama.cpp or as a stock model, every layer of this {family} model is padded to the largest, which "
+            "undoes much of the cut. If you will serve it so, add --schedule uniform.",
             file=sys.stderr,
         )
 

@@ -15,9 +15,6 @@ from .detecting.trials import seeded
 # Where one of these is set, a layer's index is part of what the model computes.
 _FIELDS_THAT_GO_BY_INDEX = ("dwa_period", "exit_lens", "exit_depth", "depth_sampler", "scale_attn_by_inverse_layer_idx")
 
-# Those that llama.cpp runs with a width and heads for each layer. It runs any other padded to its largest layer.
-FAMILIES_SERVED_UNPADDED = ("llama", "mistral", "qwen2", "qwen3")
-
 _verdicts: dict[str, bool] = {}
 
 
@@ -45,6 +42,14 @@ def can_shape_blocks(config: Config) -> bool:
 def has_pattern_of_layers(config: Config) -> bool:
     """Whether its layers differ in their windows or positions. Other runtimes tell those by a layer's index."""
     return any(len(set(getattr(config, name, None) or ())) > 1 for name in ("layer_types", "no_rope_layers"))
+
+
+def is_served_unpadded(config: Config) -> bool:
+    """Whether llama.cpp runs it with a width and heads for each layer, and not padded to its largest layer."""
+    family = config.family.model_type
+    if family == "qwen3":
+        return config.tie_word_embeddings and config.rope_parameters["rope_type"] == "default"
+    return family in ("llama", "mistral", "qwen2")
 
 
 def has_towers(config: Config) -> bool:

@@ -25,7 +25,7 @@ from tapered.conversion.sizing.choosing import BlockOffer, LayerOffer
 from tapered.conversion.sizing.even import choose_evenly
 from tapered.devices import Compute
 from tapered.export import gguf_architectures
-from tapered.families.abilities import FAMILIES_SERVED_UNPADDED
+from tapered.families.abilities import is_served_unpadded
 from tapered.surgery.vocabulary import Vocabulary, with_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
@@ -229,9 +229,22 @@ def test_the_even_choice_is_the_best_of_all_that_save_enough(seed, excess):
     assert saving >= excess and harm == pytest.approx(min(each for each, saved in outcomes if saved >= excess))
 
 
-def test_the_families_said_to_be_served_unpadded_are_those_that_the_export_does_not_pad():
-    unpadded = {family for family, choices in gguf_architectures._CHOICES.items() if choices[0].has_widths}
-    assert unpadded == set(FAMILIES_SERVED_UNPADDED)
+YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        *((family, {}) for family in ("llama", "qwen2", "phi3", "granite", "gpt_neox")),
+        ("mistral", {"sliding_window": None}),
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("qwen3", {"tie_word_embeddings": False}),
+        ("qwen3", {"tie_word_embeddings": True, "rope_parameters": YARN}),
+    ],
+)
+def test_the_models_said_to_be_served_unpadded_are_those_that_the_export_does_not_pad(family, fields):
+    config = tapered.taper(tiny.stock_config(family, **fields))
+    assert is_served_unpadded(config) == gguf_architectures.choose_architecture(config).has_widths
 
 
 def test_a_repeated_row_does_not_make_its_tokens_common():
