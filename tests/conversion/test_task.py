@@ -7,10 +7,12 @@ from pathlib import Path
 
 import commands
 import distributed_worker
+import numpy as np
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -94,6 +96,12 @@ def test_every_family_shrinks_in_steps(family):
     assert divergence(result, model, rows) < 0.7 * divergence(silenced, model, rows)
 
 
+class RowList(list):
+    @property
+    def lengths(self):
+        return np.array([len(row["input_ids"]) for row in self])
+
+
 @pytest.mark.slow
 def test_long_rows_are_taken_in_several_passes(tuned, rows_file, monkeypatch):
     passes, real_loss = [], HealingTrainer.compute_loss
@@ -106,6 +114,40 @@ def test_long_rows_are_taken_in_several_passes(tuned, rows_file, monkeypatch):
     monkeypatch.setattr(steps, "_PASS_TOKENS", 200)
     tapered.convert(tuned, size=0.9, data=rows_file, answers_only=True, heal_tokens=1000, samples=32)
     assert max(passes) < 220 and sum(passes) >= 1000
+
+
+def test_one_long_row_splits_only_its_own_step():
+    lengths = [20] * 255 + [3000]
+    rows = [{"input_ids": torch.ones(length).long(), "labels": torch.ones(length).long()} for length in lengths]
+    one_pass = steps.Steps(RowList(rows), tokens=sum(lengths), seed=0)
+    passes = [
+        steps.collate([one_pass.row(step, position) for position in range(one_pass.size)])["passes"]
+        for step in range(one_pass.count)
+    ]
+    assert sorted(map(len, passes)) == [1] * 7 + [16]
+    assert sum(batch["input_ids"].numel() for step in passes for batch in step) == sum(lengths) + 3000 - 20
+
+
+@pytest.mark.slow
+def test_several_passes_learn_what_one_does(text_file, monkeypatch):
+    options = {"size": 0.9, "data": text_file, "heal_tokens": 3000, "samples": 16, "seq_len": 32}
+    stock = tiny.stock_model()
+    gradients = []
+
+    def record(optimizer, *_):
+        if optimizer.defaults["fused"]:  # the healing's, and not that of the refit before it
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            gradients.append(torch.cat([each.grad.flatten() for each in parameters]))
+
+    firsts = []
+    for pass_tokens in (4096, 200):
+        monkeypatch.setattr(steps, "_PASS_TOKENS", pass_tokens)
+        gradients.clear()
+        with register_optimizer_step_pre_hook(record):
+            tapered.convert(stock, tokenizer=tiny.tokenizer(), **options)
+        firsts.append(gradients[0])
+    assert firsts[0].any()
+    assert_close(*firsts, atol=1e-6, rtol=1e-3)
 
 
 def test_one_process_of_a_launcher_can_convert_alone(tuned, rows_file, tmp_path, monkeypatch):

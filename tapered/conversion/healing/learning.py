@@ -57,6 +57,13 @@ class HealingTrainer(TaperedTrainer):
     teacher: Teacher
     sources: Sequence[int]  # the index in the source of each of the student's layers
     projection: Projection | None = None  # if the student is narrower than the source
+    _pass_count = 1
+
+    def training_step(self, model: Model, inputs: dict[str, list[Batch]], *_: Any) -> torch.Tensor:
+        """Trainer's own accumulation would split every step as finely as the one with the longest row."""
+        self._pass_count = len(inputs["passes"])
+        one_pass = super().training_step
+        return torch.stack([one_pass(model, batch) for batch in inputs["passes"]]).sum()
 
     def compute_loss(self, model: Model, inputs: Batch, return_outputs: bool = False, **_: Any) -> torch.Tensor:
         objective = self.objective
@@ -85,7 +92,7 @@ class HealingTrainer(TaperedTrainer):
             found = torch.stack([state[informed].float() for state in states], dim=1)
             errors = (found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)
             loss = loss + objective.state_weight * errors.mean(1).sum() / informed_count
-        return loss * self.args.world_size  # the processes' gradients are averaged
+        return loss * self.args.world_size / self._pass_count  # processes' gradients are averaged, and passes' summed
 
     def _mixed_targets(self, labels: torch.Tensor, last_states: torch.Tensor) -> torch.Tensor:
         share = self.objective.source_share

@@ -42,10 +42,8 @@ class Steps:
     def repeats_rows(self) -> bool:
         return self.count > len(self.batches)
 
-    @property
-    def rows_at_once(self) -> int:
+    def _rows_at_once(self, longest: int) -> int:
         """The most of a process's rows that divide them evenly and fit in one pass."""
-        longest = self.rows.lengths.max()
         for count in range(self.rows_for_each_process, 1, -1):
             if self.rows_for_each_process % count == 0 and (count - 1) * longest < _PASS_TOKENS:
                 return count
@@ -55,30 +53,35 @@ class Steps:
         return np.random.default_rng([self.seed, epoch]).permutation(len(self.batches))
 
     def row(self, step: int, position: int) -> Batch:
-        """One row of a step. `is_new` marks a variation, which the source has not been run on."""
+        """One row of a step.
+
+        `is_new` marks a variation, which the source has not been run on. `rows_at_once` is the same for all rows of a
+        step, so that every process makes as many passes.
+        """
         return self._step(step)[position]
 
     def _rows_of(self, step: int) -> list[Batch]:
         epoch, place = divmod(step, len(self.batches))
         indices = self.batches[self._order(epoch)[place]].tolist()
         variations = self._variations(step, indices) if epoch > 0 else {}
-        rows = []
-        for position, index in enumerate(indices):
-            row = variations.get(position) or self.rows[index]
-            rows.append(row | {"is_new": torch.tensor(position in variations)})
-        return rows
+        rows = [variations.get(position) or self.rows[index] for position, index in enumerate(indices)]
+        rows_at_once = torch.tensor(self._rows_at_once(max(len(row["input_ids"]) for row in rows)))
+        return [
+            row | {"is_new": torch.tensor(position in variations), "rows_at_once": rows_at_once}
+            for position, row in enumerate(rows)
+        ]
 
     def _variations(self, step: int, indices: list[int]) -> dict[int, Batch]:
         """By position. A varied step does without the source's states, so one with few rows to vary seldom is one."""
-        if self.vary is None:
+        draw = np.random.default_rng([self.seed, 1, step]).random()
+        if self.vary is None or draw >= _VARIED_SHARE:
             return {}
         variations = {}
         for position, index in enumerate(indices):
             row = self.vary(index, np.random.default_rng([self.seed, 2, step, position]))
             if row is not None:
                 variations[position] = row
-        chance = _VARIED_SHARE * len(variations) / len(indices)
-        return variations if np.random.default_rng([self.seed, 1, step]).random() < chance else {}
+        return variations if draw < _VARIED_SHARE * len(variations) / len(indices) else {}
 
 
 class StepRows(torch.utils.data.Dataset):
@@ -96,6 +99,11 @@ class StepRows(torch.utils.data.Dataset):
         return self.steps.row(self.numbers[step], position)
 
 
-def collate(rows: Sequence[Batch]) -> Batch:
-    """Pad the rows of one pass."""
-    return pad(rows) | {"is_new": torch.stack([row["is_new"] for row in rows])}
+def collate(rows: Sequence[Batch]) -> dict[str, list[Batch]]:
+    """A process's rows of one step, as padded passes."""
+    size = int(rows[0]["rows_at_once"])
+    passes = []
+    for start in range(0, len(rows), size):
+        part = rows[start : start + size]
+        passes.append(pad(part) | {"is_new": torch.stack([row["is_new"] for row in part])})
+    return {"passes": passes}

@@ -67,8 +67,7 @@ class Healing:
         warmup = self.objective.warmup_steps
         settings = {
             "max_steps": len(numbers),
-            "per_device_train_batch_size": self.steps.rows_at_once,
-            "gradient_accumulation_steps": self.steps.rows_for_each_process // self.steps.rows_at_once,
+            "per_device_train_batch_size": self.steps.rows_for_each_process,
             "train_sampling_strategy": "sequential",
             "remove_unused_columns": False,
             "lr_scheduler_type": "linear" if is_last else "constant_with_warmup",
@@ -88,7 +87,6 @@ class Healing:
         trainer.teacher = self.teacher
         trainer.sources = sources
         trainer.projection = projection
-        trainer.model_accepts_loss_kwargs = False  # its loss is a mean, which Trainer must average over the passes
 
         checkpoint = last_whole_checkpoint(folder)
         trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
