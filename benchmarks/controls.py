@@ -6,7 +6,6 @@ repeated, so several of these commands can share the work. Learning rates are co
 
 import argparse
 import hashlib
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import tapered
 
 from .healing_rows import write_healing_rows
-from .measuring import append_run, hardware, read_runs
+from .measuring import hardware, processor_minutes, read_runs, record_new_runs
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
 ROWS_PER_STEP = 16
@@ -120,9 +119,7 @@ def digest(rows: Path) -> str:
 
 def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     control, out = CONTROLS[name], args.work / name
-    started = time.process_time()
-    control.make(args.data, out)
-    seconds = time.process_time() - started
+    minutes = processor_minutes(lambda: control.make(args.data, out), out)
     model = AutoModelForCausalLM.from_pretrained(out)
     return {
         "name": name,
@@ -132,7 +129,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
         "shape": {field: getattr(model.config, field) for field in ("widths", "kv_heads_per_layer", "vocab_size")},
         "valid": score(out, args.valid),
         "test": score(out, args.test),
-        "processor_minutes": round(seconds / 60, 1),
+        "processor_minutes": minutes,
         "hardware": hardware(torch.device("cpu")),
     }
 
@@ -149,9 +146,7 @@ def main() -> None:
     if any(recorded["rows"] != digest(args.data) for recorded in read_runs(args.record)):
         parser.error(f"{args.record} has runs on other rows than {args.data}. Give another --record")
     args.work.mkdir(parents=True, exist_ok=True)
-    for name in args.controls:
-        if name not in [recorded["name"] for recorded in read_runs(args.record)]:
-            append_run(args.record, run(name, args))
+    record_new_runs(args.record, args.controls, lambda name: run(name, args))
 
 
 if __name__ == "__main__":

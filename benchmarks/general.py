@@ -5,7 +5,6 @@ Every model is scored on the text of the source's windows. A run is appended to 
 
 import argparse
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import tapered
 from tapered.checkpoint.loading import load_model, load_tokenizer
 
 from .controls import RECORDS, SOURCE
-from .measuring import append_run, hardware, read_runs, table
+from .measuring import hardware, minutes_of, processor_minutes, read_runs, record_new_runs, table
 from .protocol import WINDOWS, add_texts, windows
 
 _SIZE = 0.9
@@ -44,11 +43,10 @@ def bits_per_byte(checkpoint: str | Path, source: str | Path, source_windows: to
 
 def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     checkpoint = SOURCE if name == "source" else args.work / name
-    started = time.process_time()
+    minutes = None
     if name != "source":
-        options = {"size": _SIZE, "cut": _CUTS[name], "heal_tokens": _HEAL_TOKENS}
-        tapered.convert_checkpoint(SOURCE, checkpoint, data=args.data, overwrite=True, **options)
-    seconds = time.process_time() - started
+        options = {"size": _SIZE, "cut": _CUTS[name], "heal_tokens": _HEAL_TOKENS, "data": args.data, "overwrite": True}
+        minutes = processor_minutes(lambda: tapered.convert_checkpoint(SOURCE, checkpoint, **options), args.work / name)
     model = load_model(checkpoint)
     scores = {
         text: bits_per_byte(checkpoint, SOURCE, windows(SOURCE, getattr(args, text), WINDOWS[text])) for text in _TEXTS
@@ -58,7 +56,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
         "parameters": model.num_parameters(),
         "vocab_size": model.config.vocab_size,
         "bits_per_byte": scores,
-        "processor_minutes": round(seconds / 60, 1),
+        "processor_minutes": minutes,
         "hardware": hardware(torch.device("cpu")),
     }
 
@@ -68,7 +66,7 @@ def summary(runs: list[dict[str, Any]]) -> str:
     for each in runs:
         scores = [f"{each['bits_per_byte'][text]:.3f}" for text in _TEXTS]
         counts = [f"{each[field]:,}" for field in ("parameters", "vocab_size")]
-        rows.append([each["name"], *counts, *scores, f"{each['processor_minutes']:.0f}"])
+        rows.append([each["name"], *counts, *scores, minutes_of(each)])
     return table(["run", "parameters", "vocabulary", *_TEXTS, "minutes"], rows)
 
 
@@ -80,9 +78,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/general"), help="where the checkpoints go")
     parser.add_argument("--record", type=Path, default=RECORDS / "general.jsonl")
     args = parser.parse_args()
-    for name in args.runs:
-        if name not in [recorded["name"] for recorded in read_runs(args.record)]:
-            append_run(args.record, run(name, args))
+    record_new_runs(args.record, args.runs, lambda name: run(name, args))
     print(summary(read_runs(args.record)))
 
 

@@ -17,6 +17,8 @@ import psutil
 import torch
 import transformers
 
+from tapered.checkpoint.output import work_folder
+
 
 def hardware(device: torch.device) -> str:
     machine = torch.cuda.get_device_name() if device.type == "cuda" else f"{os.cpu_count()} {platform.machine()} cores"
@@ -81,6 +83,25 @@ def append_run(path: Path, run: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         file.write(json.dumps(run) + "\n")
+
+
+def record_new_runs(path: Path, names: Iterable[str], run: Callable[[str], dict[str, Any]]) -> None:
+    """Append each run as it ends. The file is read anew each time, since another process may share the work."""
+    for name in names:
+        if name not in [recorded["name"] for recorded in read_runs(path)]:
+            append_run(path, run(name))
+
+
+def processor_minutes(job: Callable[[], object], out: Path) -> float | None:
+    """Run a job that writes `out`. If it resumes an earlier one, the whole time is not known."""
+    is_resumed = work_folder(out).exists()
+    started = time.process_time()
+    job()
+    return None if is_resumed else round((time.process_time() - started) / 60, 1)
+
+
+def minutes_of(run: dict[str, Any]) -> str:
+    return "" if run["processor_minutes"] is None else f"{run['processor_minutes']:.0f}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

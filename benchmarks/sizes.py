@@ -19,7 +19,7 @@ from tapered.data.examples import IGNORED
 
 from . import served
 from .controls import RECORDS
-from .measuring import hardware, read_runs, table
+from .measuring import hardware, minutes_of, read_runs, table
 
 Run = dict[str, Any]
 
@@ -94,7 +94,7 @@ def summary(runs: list[Run]) -> str:
                 f"{100 * test['exact_match']:.1f} ± {100 * test['error']:.1f}",
                 f"{run['kept']:.2f}",
                 *(f"{run[kind]:.1f}" if kind in run else "" for kind in _SPEEDS),
-                f"{run['processor_minutes']:.0f}",
+                minutes_of(run),
                 ", ".join(f"{rate:g}" for rate in run["rates"]),
             ]
         )

@@ -9,6 +9,8 @@ import torch
 
 from benchmarks.general import bits_per_byte
 from benchmarks.healing_rows import write_healing_rows
+from benchmarks.measuring import processor_minutes, read_runs, record_new_runs
+from tapered.checkpoint.output import work_folder
 
 
 @pytest.fixture
@@ -39,3 +41,16 @@ def test_bits_per_byte_leave_out_the_first_token_and_count_bytes(checkpoint):
     given, scored = tokenizer(["T", "he naïve cat went to the barn"]).input_ids
     expected = len(scored) * math.log2(tiny.VOCAB) / 30  # 29 letters, of which one takes two bytes
     assert bits_per_byte(checkpoint, checkpoint, torch.tensor([given + scored])) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_recorded_run_is_not_repeated_and_a_resumed_one_has_no_time(tmp_path):
+    made = []
+
+    def run(name):
+        return {"name": name, "minutes": processor_minutes(lambda: made.append(name), tmp_path / name)}
+
+    work_folder(tmp_path / "killed").mkdir()
+    record_new_runs(tmp_path / "runs.jsonl", ["whole"], run)
+    record_new_runs(tmp_path / "runs.jsonl", ["whole", "killed"], run)
+    assert made == ["whole", "killed"]
+    assert [each["minutes"] for each in read_runs(tmp_path / "runs.jsonl")] == [0, None]
