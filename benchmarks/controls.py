@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import tapered
 
 from .healing_rows import write_healing_rows
+from .layer_tuning import tune_layers
 from .measuring import hardware, processor_minutes, read_runs, record_new_runs
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
@@ -36,6 +37,7 @@ class Tuned:
         is_varied: Rows that come round again are varied, as a healing with --cut varies them.
         has_first_pass: False for a model that has had that pass already.
         from_scratch: Only the model's shape and tokenizer are used.
+        layers_only: The embeddings and the head do not train, as in a healing.
     """
 
     model: str
@@ -44,24 +46,24 @@ class Tuned:
     is_varied: bool = True
     has_first_pass: bool = True
     from_scratch: bool = False
+    layers_only: bool = False
 
     def make(self, rows: Path, out: Path) -> None:
         files = [rows] if self.has_first_pass else []
         if self.more_tokens:
             files.append(out.with_name(f"{out.name}-rows.jsonl"))
             write_healing_rows(SOURCE, rows, files[-1], self.more_tokens, self.is_varied)
-        tapered.train(
-            out.with_name(self.model) if self.model in CONTROLS else self.model,
-            out,
-            files,
-            from_scratch=self.from_scratch,
-            schedule="keep",
-            answers_only=True,
-            learning_rate=self.learning_rate,
-            per_device_train_batch_size=ROWS_PER_STEP,
-            save_steps=_SAVE_STEPS,
-            resume=True,
-        )
+        source = out.with_name(self.model) if self.model in CONTROLS else self.model
+        settings = {
+            "learning_rate": self.learning_rate,
+            "per_device_train_batch_size": ROWS_PER_STEP,
+            "save_steps": _SAVE_STEPS,
+        }
+        if self.layers_only:
+            tune_layers(source, out, files, **settings)
+        else:
+            options = {"from_scratch": self.from_scratch, "schedule": "keep", "answers_only": True, "resume": True}
+            tapered.train(source, out, files, **options, **settings)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     "all-0.08-short": Shrunk(0.08, "all", heal_tokens=400_000),
     **{
         f"pythia-{size}-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate)
+        for size in ("31m", "70m")
+        for rate in _RATES
+    },
+    **{
+        f"pythia-{size}-layers-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate, layers_only=True)
         for size in ("31m", "70m")
         for rate in _RATES
     },

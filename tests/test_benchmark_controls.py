@@ -6,9 +6,12 @@ import math
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForCausalLM
 
+import tapered
 from benchmarks.general import bits_per_byte
 from benchmarks.healing_rows import write_healing_rows
+from benchmarks.layer_tuning import tune_layers
 from benchmarks.measuring import processor_minutes, read_runs, record_new_runs
 from tapered.checkpoint.output import work_folder
 
@@ -54,3 +57,14 @@ def test_a_recorded_run_is_not_repeated_and_a_resumed_one_has_no_time(tmp_path):
     record_new_runs(tmp_path / "runs.jsonl", ["whole", "killed"], run)
     assert made == ["whole", "killed"]
     assert [each["minutes"] for each in read_runs(tmp_path / "runs.jsonl")] == [0, None]
+
+
+def test_tuning_the_layers_learns_the_answers_and_leaves_the_embeddings(source, rows_file, tmp_path):
+    tune_layers(source, tmp_path / "out", [rows_file], learning_rate=3e-3, max_steps=10, save_strategy="no")
+    before, after = (AutoModelForCausalLM.from_pretrained(path) for path in (source, tmp_path / "out"))
+    assert torch.equal(after.get_input_embeddings().weight, before.get_input_embeddings().weight)
+    assert torch.equal(after.get_output_embeddings().weight, before.get_output_embeddings().weight)
+    losses = [
+        tapered.evaluate(path, rows_file, answers_only=True, samples=16).loss for path in (source, tmp_path / "out")
+    ]
+    assert losses[1] < losses[0]
