@@ -20,7 +20,7 @@ from .protocol import WINDOWS, add_texts, windows
 _SIZE = 0.9
 _HEAL_TOKENS = 200_000
 _TEXTS = ("wiki", "novel")
-_CUTS = {"source": None, "all": "all", "mlps-only": None}
+_RUNS = ("source", "all")
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     checkpoint = SOURCE if name == "source" else args.work / name
     minutes = None
     if name != "source":
-        options = {"size": _SIZE, "cut": _CUTS[name], "heal_tokens": _HEAL_TOKENS, "data": args.data, "overwrite": True}
+        options = {"size": _SIZE, "cut": "all", "heal_tokens": _HEAL_TOKENS, "data": args.data, "overwrite": True}
         minutes = processor_minutes(lambda: tapered.convert_checkpoint(SOURCE, checkpoint, **options), args.work / name)
     model = load_model(checkpoint)
     scores = {
@@ -72,13 +72,12 @@ def summary(runs: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", choices=_CUTS)
     parser.add_argument("--data", required=True, help="text to calibrate and heal on")
     add_texts(parser, *_TEXTS)
     parser.add_argument("--work", type=Path, default=Path("runs/general"), help="where the checkpoints go")
     parser.add_argument("--record", type=Path, default=RECORDS / "general.jsonl")
     args = parser.parse_args()
-    record_new_runs(args.record, args.runs, lambda name: run(name, args))
+    record_new_runs(args.record, _RUNS, lambda name: run(name, args))
     print(summary(read_runs(args.record)))
 
 
