@@ -14,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tapered
+from tapered.devices import has_fast_bfloat16, pick_device
 
 from .healing_rows import write_healing_rows
 from .layer_tuning import tune_layers
@@ -38,6 +39,7 @@ class Tuned:
         has_first_pass: False for a model that has had that pass already.
         from_scratch: Only the model's shape and tokenizer are used.
         layers_only: The embeddings and the head do not train, as in a healing.
+        is_mixed: Matrix products are in bfloat16 where that is fast, as in a healing.
     """
 
     model: str
@@ -47,6 +49,7 @@ class Tuned:
     has_first_pass: bool = True
     from_scratch: bool = False
     layers_only: bool = False
+    is_mixed: bool = False
 
     def make(self, rows: Path, out: Path) -> None:
         files = [rows] if self.has_first_pass else []
@@ -58,6 +61,7 @@ class Tuned:
             "learning_rate": self.learning_rate,
             "per_device_train_batch_size": ROWS_PER_STEP,
             "save_steps": _SAVE_STEPS,
+            "bf16": self.is_mixed and has_fast_bfloat16(pick_device(None)),
         }
         if self.layers_only:
             tune_layers(source, out, files, **settings)
@@ -93,7 +97,7 @@ class Shrunk:
 
 CONTROLS: dict[str, Tuned | Shrunk] = {
     "tuned": Tuned(SOURCE, 5e-4, more_tokens=0),
-    "tuned-longer": Tuned("tuned", 5e-4, has_first_pass=False),
+    "tuned-longer": Tuned("tuned", 5e-4, has_first_pass=False, layers_only=True, is_mixed=True),
     "mlps-only-0.3": Shrunk(0.3),
     **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.08, 0.04)},
     "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
@@ -111,7 +115,7 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
         for rate in _RATES
     },
     **{f"pythia-31m-plain-{rate:.0e}": Tuned("EleutherAI/pythia-31m", rate, is_varied=False) for rate in _RATES},
-    **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True) for rate in _RATES},
+    **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True) for rate in _RATES},
 }
 
 

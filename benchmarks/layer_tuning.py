@@ -22,8 +22,10 @@ class _AnswersTrainer(TaperedTrainer):
     def compute_loss(self, model: Model, inputs: Batch, **_: Any) -> torch.Tensor:
         labels = inputs["labels"][:, 1:]
         scored = labels != IGNORED
-        states = model.base_model(inputs["input_ids"][:, :-1], use_cache=False).last_hidden_state
-        return nn.functional.cross_entropy(model.head_logits(states[scored]), labels[scored])
+        with self.accelerator.autocast():  # Trainer gives that only to the whole model's `forward`
+            states = model.base_model(inputs["input_ids"][:, :-1], use_cache=False).last_hidden_state
+            logits = model.head_logits(states[scored])
+        return nn.functional.cross_entropy(logits.float(), labels[scored])
 
 
 def tune_layers(source: str | Path, out: Path, files: list[Path], **settings: Any) -> None:
