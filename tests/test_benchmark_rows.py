@@ -3,6 +3,7 @@
 import json
 
 from benchmarks import rows
+from benchmarks.new_words import by_new_words
 
 
 def test_snips_rows_are_calls_and_no_test_request_is_trained_on(tmp_path):
@@ -35,3 +36,11 @@ def test_banking_rows_share_no_message_and_the_prompts_have_no_labels(tmp_path):
     assert [len(splits[name]) for name in ("train", "valid", "prompts")] == [3000, 1000, 100]
     assert len({row["prompt"] for split in splits.values() for row in split}) == 4101
     assert splits["prompts"][0].keys() == {"prompt"}
+
+
+def test_a_word_is_new_only_if_the_answer_copies_it_and_no_training_prompt_has_it():
+    known = {"prompt": "Play Blue now\n", "completion": 'PlayMusic(album="Blue")'}
+    copied = {"prompt": "Play Blue Lines now\n", "completion": 'PlayMusic(album="Blue Lines")'}
+    not_copied = {"prompt": "Kindly play Blue\n", "completion": 'PlayMusic(album="Blue")'}
+    groups = by_new_words([known, copied, not_copied], [known])
+    assert groups == {"with a new word": [copied], "without": [known, not_copied]}
