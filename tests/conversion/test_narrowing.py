@@ -1,14 +1,18 @@
 """`--cut hidden`: half of the residual stream."""
 
+import sys
+
 import commands
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import tapered
 from tapered.conversion.cutting.narrowing import halve
+from tapered.conversion.healing.learning import HealingTrainer
 from tapered.conversion.loop import plan_rounds
 from tapered.conversion.states import run_with_states
 
@@ -83,3 +87,42 @@ def test_a_halved_model_is_saved_at_its_size_and_exports_as_a_stock_one(options,
     tapered.export(tmp_path / "out", tmp_path / "stock", format="transformers")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "stock", dtype=torch.float32)
     assert_close(exported(ids).logits, small.float()(ids).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def halving(rows_file, tmp_path_factory):
+    """A command that lacks only its output, and the weights that it gives when nothing disturbs it."""
+    folder = tmp_path_factory.mktemp("halving")
+    tiny.stock_model(layers=3, **WIDE).save_pretrained(folder / "in")
+    tiny.tokenizer().save_pretrained(folder / "in")
+    command = ["convert", "--size", 0.4, "--cut", "mlp,hidden", "--multiple-of", 8, "--samples", 16, "--device", "cpu"]
+    command += ["--data", rows_file, "--answers-only", "--heal-tokens", 12000, folder / "in"]
+    commands.succeed(*command, folder / "out")
+    return command, load_file(folder / "out/model.safetensors")
+
+
+@pytest.mark.slow
+def test_a_kill_after_narrowing_resumes_to_the_same_weights(halving, tmp_path, monkeypatch):
+    command, expected = halving
+    training_step = HealingTrainer.training_step
+    hidden_sizes = []
+
+    def interruptible(trainer, *args):
+        hidden_sizes.append(trainer.model.config.hidden_size)
+        if hidden_sizes.count(32) == 4:
+            raise KeyboardInterrupt
+        return training_step(trainer, *args)
+
+    monkeypatch.setattr(HealingTrainer, "training_step", interruptible)
+    assert [commands.attempt(*command, tmp_path / "out").status for _ in range(2)] == [130, 0]
+    assert_close(load_file(tmp_path / "out/model.safetensors"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_processes_narrow_as_one_does(halving, tmp_path):
+    command, expected = halving
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
+    commands.process(
+        [*launcher, "--main_process_port", commands.free_port(), "-m", "tapered", *command, tmp_path / "out"]
+    )
+    assert_close(load_file(tmp_path / "out/model.safetensors"), expected, atol=1e-3, rtol=0)
