@@ -4,10 +4,10 @@ import copy
 
 from ..aliases import Config
 from ..families.abilities import has_towers
+from .quantized_blocks import BLOCK
 
 # These have one RMSNorm before each block, and every runtime takes their heads' size from the config.
 _FAMILIES = ("llama", "mistral")
-_BLOCK = 32  # of a quantised row
 
 
 def head_size(config: Config) -> int:
@@ -18,7 +18,7 @@ def can_halve(config: Config) -> bool:
     """Half must be whole quantised blocks, and Llama's config wants it to be a multiple of the heads."""
     if config.family.model_type not in _FAMILIES or config.exit_lens or has_towers(config):
         return False
-    return config.hidden_size % (2 * _BLOCK) == 0 and config.hidden_size % (2 * config.num_attention_heads) == 0
+    return config.hidden_size % (2 * BLOCK) == 0 and config.hidden_size % (2 * config.num_attention_heads) == 0
 
 
 def with_hidden_size(config: Config, hidden_size: int) -> Config:

@@ -10,10 +10,8 @@ from ..errors import TaperedError, check_positive
 from ..families.abilities import can_lose_layers
 from ..families.configs import with_layers
 from .counting import Scheduled, total_parameters
+from .quantized_blocks import BLOCK, LARGE_BLOCK
 
-# llama.cpp quantises rows in blocks: 32 weights for Q8_0 and Q4_0, and 256 for the K-quants.
-_BLOCK = 32
-_LARGE_BLOCK = 256
 _LEAST_LARGE_BLOCKS = 4  # in the mean layer. With fewer, a step of one block is too coarse to follow the measurements
 _LEAST_WIDTH_SHARE = 1 / 8  # whole layers go only to keep this much of the others' MLPs
 _FEWEST_LAYERS = 2  # the first and the last, which nothing else can stand in for
@@ -61,11 +59,11 @@ class Sizes:
     def multiple(self, size: float | None = None) -> int:
         """The widths' step that serves and quantises best."""
         narrowest = min(self.widths)
-        if size is not None and self.source.hidden_size % _LARGE_BLOCK == 0:
+        if size is not None and self.source.hidden_size % LARGE_BLOCK == 0:
             mean = self._total_width(check_size(size), self.layers) / len(self.widths)
-            if min(mean, narrowest) >= _LEAST_LARGE_BLOCKS * _LARGE_BLOCK:
-                return _LARGE_BLOCK
-        return min(_BLOCK, 2 ** int(math.log2(narrowest)))
+            if min(mean, narrowest) >= _LEAST_LARGE_BLOCKS * LARGE_BLOCK:
+                return LARGE_BLOCK
+        return min(BLOCK, 2 ** int(math.log2(narrowest)))
 
     def smallest(self, multiple: int) -> float:
         """The least size that can be reached."""

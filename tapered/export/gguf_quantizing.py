@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..configuration.quantized_blocks import BLOCK, LARGE_BLOCK
 from ..errors import TaperedError, require
 from ..progress import progress
 
-BLOCK = 32  # the weights of a row that share a scale, in Q8_0 and Q4_0
-LARGE_BLOCK = 256  # and in the K-quants
 BUILT_IN_TYPES = ("F32", "F16", "BF16", "Q8_0")  # these have one recipe, which the gguf package knows
 _PROGRAM = "llama-quantize"
 # llama-quantize makes these only from a matrix of each weight's importance, which it must be given.

@@ -11,6 +11,7 @@ import torch
 
 from ..aliases import Config, Model, Tokenizer
 from ..checkpoint.saving import refuse_differences
+from ..configuration.quantized_blocks import BLOCK
 from ..data.examples import stop_tokens
 from ..data.templates import ChatTemplate
 from ..errors import TaperedError, require
@@ -18,7 +19,7 @@ from ..inference.exact_match import steering_settings
 from ..progress import progress
 from .gguf_architectures import Architecture, add_settings, architecture_for, choose_architecture, context_length
 from .gguf_checking import SAMPLE_CHAT, token_differences
-from .gguf_quantizing import BLOCK, BUILT_IN_TYPES, encoded, padded_width, quantize_file
+from .gguf_quantizing import BUILT_IN_TYPES, encoded, padded_width, quantize_file
 from .gguf_tensors import gguf_tensors
 from .gguf_vocabulary import add_vocabulary, starts_with_bos
 from .layouts import rope_type, stored_tensors
