@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import tapered
 from tapered.devices import has_fast_bfloat16, pick_device
@@ -115,8 +115,18 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
         for rate in _RATES
     },
     **{f"pythia-31m-plain-{rate:.0e}": Tuned("EleutherAI/pythia-31m", rate, is_varied=False) for rate in _RATES},
-    **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True) for rate in _RATES},
+    **{
+        f"random-weights-{rate:.0e}": Tuned("all-0.15-seed-1", rate, from_scratch=True, is_mixed=True)
+        for rate in _RATES
+    },
 }
+
+
+def stock_model_of(name: str) -> str:
+    """The stock model that this run started from, through any earlier runs."""
+    control = CONTROLS[name]
+    start = control.model if isinstance(control, Tuned) else "tuned"
+    return stock_model_of(start) if start in CONTROLS else start
 
 
 def score(checkpoint: Path, rows: Path) -> dict[str, float]:
@@ -128,16 +138,19 @@ def digest(rows: Path) -> str:
     return hashlib.sha256(rows.read_bytes()).hexdigest()[:16]
 
 
+def shape_of(model: PreTrainedModel) -> dict[str, Any]:
+    shape = {field: getattr(model.config, field) for field in ("widths", "kv_heads_per_layer", "vocab_size")}
+    return {"parameters": model.num_parameters(), "shape": shape}
+
+
 def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     control, out = CONTROLS[name], args.work / name
     minutes = processor_minutes(lambda: control.make(args.data, out), out)
-    model = AutoModelForCausalLM.from_pretrained(out)
     return {
         "name": name,
         "settings": asdict(control),
         "rows": digest(args.data),
-        "parameters": model.num_parameters(),
-        "shape": {field: getattr(model.config, field) for field in ("widths", "kv_heads_per_layer", "vocab_size")},
+        **shape_of(AutoModelForCausalLM.from_pretrained(out)),
         "valid": score(out, args.valid),
         "test": score(out, args.test),
         "processor_minutes": minutes,

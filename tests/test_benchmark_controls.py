@@ -6,13 +6,15 @@ import math
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tapered
+from benchmarks.controls import shape_of
 from benchmarks.general import bits_per_byte
 from benchmarks.healing_rows import write_healing_rows
 from benchmarks.layer_tuning import tune_layers
 from benchmarks.measuring import processor_minutes, read_runs, record_new_runs
+from benchmarks.stand_ins import write_stand_in
 from tapered.checkpoint.output import work_folder
 
 
@@ -68,3 +70,20 @@ def test_tuning_the_layers_learns_the_answers_and_leaves_the_embeddings(source, 
         tapered.evaluate(path, rows_file, answers_only=True, samples=16).loss for path in (source, tmp_path / "out")
     ]
     assert losses[1] < losses[0]
+
+
+@pytest.mark.parametrize(("size", "cut"), [(0.6, "all"), (0.3, "mlp,attention,layers,vocabulary,hidden")])
+def test_a_stand_in_has_the_tensors_and_the_token_count_of_the_real_result(size, cut, rows_file, tmp_path):
+    tiny.stock_model(hidden_size=64).save_pretrained(tmp_path / "stock")
+    tiny.tokenizer().save_pretrained(tmp_path / "stock")
+    tapered.convert_checkpoint(
+        tmp_path / "stock", tmp_path / "real", size=size, cut=cut, data=rows_file, answers_only=True, samples=8
+    )
+    run = shape_of(AutoModelForCausalLM.from_pretrained(tmp_path / "real"))
+    write_stand_in(tmp_path / "stock", run, rows_file, tmp_path / "stand-in")
+
+    def sizes(folder):
+        tensors = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        return {name: tensor.shape for name, tensor in tensors.items()}, len(AutoTokenizer.from_pretrained(folder))
+
+    assert sizes(tmp_path / "stand-in") == sizes(tmp_path / "real")

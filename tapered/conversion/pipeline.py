@@ -174,7 +174,8 @@ class Conversion:
                 len(self.corpus.training)  # any text that has to be written is saved, for the others to read
         if self.trimming is None or self.budget is None:
             return source, self.corpus, None
-        trimmed = self.trimming.trim(source, self.corpus.token_counts(source.config.vocab_size), self.budget)
+        counts = self.corpus.token_counts(source.config.vocab_size)
+        trimmed = self.trimming.trim(source, counts, self.budget.token_count)
         if trimmed is None:
             return source, self.corpus, None
         model, tokenizer = trimmed

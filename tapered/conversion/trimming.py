@@ -5,7 +5,7 @@ will be split in use, so the model learns from such splits.
 """
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,6 @@ from ..checkpoint.repository import Repository
 from ..checkpoint.tokenizer_files import tokenizer_spec, write_trimmed
 from ..errors import TaperedError
 from ..surgery.vocabulary import Vocabulary, tokens_named_in, with_tokens
-from .sizing.budget import Budget
 
 _FEWEST_ROWS = 2
 _AWKWARD_TEXT = "Zażółć gęślą jaźń, 東京 🙂 x=0.5;\n\tQuixotic  zephyrs!"
@@ -43,8 +42,13 @@ class Trimming:
             raise TaperedError(f"The vocabulary cannot be trimmed: it has tokens beyond the model's {vocab_size}.")
         self.folder = Path(self._folder.name, "trimmed")
 
-    def trim(self, source: Model, counts: np.ndarray, budget: Budget) -> tuple[Model, Tokenizer] | None:
-        """The source and its tokenizer with fewer tokens, or `None` if all may stay. `counts` has each token's rows."""
+    def trim(
+        self, source: Model, counts: np.ndarray, token_count: Callable[[int], int]
+    ) -> tuple[Model, Tokenizer] | None:
+        """The source and its tokenizer with fewer tokens, or `None` if all may stay.
+
+        `counts` has each token's rows. `token_count` says how many tokens stay, given how many the rows have a use for.
+        """
         size = source.config.vocab_size
         kept = self.required | tokens_named_in(source.config, size) | tokens_named_in(source.generation_config, size)
 
@@ -52,7 +56,7 @@ class Trimming:
         by_use = np.argsort(-counts, kind="stable")
         repeated = by_use[counts[by_use] >= _FEWEST_ROWS].tolist()
         useful = self.vocabulary.choose(kept, repeated, size)
-        count = budget.token_count(len(useful))
+        count = token_count(len(useful))
         if count >= size:
             return None
         others = sorted(self.vocabulary.texts.keys() - self._without_embedding)
