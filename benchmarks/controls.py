@@ -115,10 +115,7 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
         for rate in _RATES
     },
     **{f"pythia-31m-plain-{rate:.0e}": Tuned("EleutherAI/pythia-31m", rate, is_varied=False) for rate in _RATES},
-    **{
-        f"random-weights-{rate:.0e}": Tuned("all-0.15-seed-1", rate, from_scratch=True, is_mixed=True)
-        for rate in _RATES
-    },
+    **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True) for rate in _RATES},
 }
 
 
