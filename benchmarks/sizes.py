@@ -107,7 +107,7 @@ def plot(runs: list[Run], field: str, label: str, path: Path) -> None:
     groups: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         if field in run:
-            groups["tapered, --cut all" if run["settings"].get("cut") else run["control"]].append(run)
+            groups["tapered, --cut all" if run["settings"].get("cut") == "all" else run["control"]].append(run)
     for name, group in groups.items():
         shares = [100 * run["test"]["exact_match"] for run in group]
         errors = [100 * run["test"]["error"] for run in group]
