@@ -6,6 +6,7 @@ repeated, so several of these commands can share the work. Learning rates are co
 
 import argparse
 import hashlib
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -142,7 +143,9 @@ def shape_of(model: PreTrainedModel) -> dict[str, Any]:
 
 def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
     control, out = CONTROLS[name], args.work / name
+    started = time.monotonic()
     minutes = processor_minutes(lambda: control.make(args.data, out), out)
+    clock_minutes = round((time.monotonic() - started) / 60, 1)
     return {
         "name": name,
         "settings": asdict(control),
@@ -151,6 +154,8 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
         "valid": score(out, args.valid),
         "test": score(out, args.test),
         "processor_minutes": minutes,
+        "clock_minutes": None if minutes is None else clock_minutes,
+        "threads": torch.get_num_threads(),
         "hardware": hardware(torch.device("cpu")),
     }
 
