@@ -44,6 +44,7 @@ from .weighing.by_gradients import GradientWeighing
 from .weighing.streamed import StreamedWeighing
 from .weighing.weighing import Weighing
 
+_NEEDS_HEALING = 0.5  # a size. Above it, the report's own figures are warning enough
 _DATE_FILE = "date.txt"
 
 
@@ -83,6 +84,7 @@ class Conversion:
         check_resources(source_config, self.target, options, self.corpus.calibration_tokens, self.compute.device, out)
         if self.budget is not None and is_first_process():
             _say_if_padded_when_served(self.budget)
+            _say_what_the_cut_lacks(self.budget, options)
 
     def _with_possible_cuts(
         self,
@@ -250,6 +252,15 @@ def _say_if_padded_when_served(budget: Budget) -> None:
             "undoes much of the cut. If you will serve it so, add --schedule uniform.",
             file=sys.stderr,
         )
+
+
+def _say_what_the_cut_lacks(budget: Budget, options: Options) -> None:
+    if Kind.VOCABULARY in budget.kinds and options.data is None:
+        print(
+            "With no --data, the tokens to keep are chosen on text that the model writes. Give yours.", file=sys.stderr
+        )
+    if budget.size <= _NEEDS_HEALING and not options.heal_tokens:
+        print("A cut this large leaves a poor model until it is trained. Add --heal-tokens.", file=sys.stderr)
 
 
 def _say_if_resumed(folder: Path) -> None:

@@ -149,7 +149,7 @@ class Report:
             if self.held_out_of_data:
                 lines.append("If the source was tuned on these rows, they favour it.")
         elif self.matches and self.changes_outputs:
-            lines.append("The source answered no held-out row exactly, so only the losses can judge the result.")
+            lines.append("The source answered no held-out row exactly, so exact match cannot judge the result.")
         elif not self.changes_outputs:
             same = "this step left the outputs as they were" if self.follows_changes else "the conversion is lossless"
             lines.append(f"No layer shrank, so {same}.")
@@ -162,9 +162,9 @@ class Report:
         if self._added_loss() > _NOTICEABLE_NATS:
             lines.append(f"The model got worse: perplexity rose by {math.expm1(min(self._added_loss(), 50)):.1%}.")
         if self.plan.vocabulary_after < self.plan.vocabulary_before:
-            lines.append("Its vocabulary is trimmed, so it needs its own tokenizer, which still encodes any text.")
+            lines.append("The result has fewer tokens, so it needs its own tokenizer, which still encodes any text.")
             if self.matches:
-                lines.append("So its answer loss is over other tokens, and does not compare with the source's.")
+                lines.append("The two answer losses are over different tokens, so they do not compare.")
         if self.lens_refitted:
             lines.append("The source's exit lens was fitted again, to the new weights.")
         if max(self.plan.changes) > 0 and not self.healing_kept:

@@ -87,6 +87,26 @@ def test_the_smallest_size_that_is_named_can_be_reached(source, text_file, tmp_p
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.num_hidden_layers == 1
 
 
+@pytest.mark.parametrize(("cut", "offers_more"), [("mlp", True), ("all", False)])
+def test_a_size_out_of_reach_offers_more_to_cut_only_if_there_is_more(cut, offers_more, source):
+    with pytest.raises(tapered.TaperedError, match="smallest possible") as error:
+        tapered.plan(source, size=0.001, cut=cut)
+    assert ("let more be cut" in str(error.value)) == offers_more
+
+
+def test_a_plan_does_not_pass_off_its_guess_of_heads_and_neurons_as_known(source):
+    assert "Only the parameters and bytes are known" in str(tapered.plan(source, size=0.5, cut="all"))
+    assert "Only the totals are known" in str(tapered.plan(source, size=0.9, cut="mlp"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "has_data"), [(0.45, True), (0.9, False)])
+def test_a_cut_says_when_it_lacks_data_or_healing(size, has_data, source, text_file, capsys):
+    tapered.convert(source, size=size, cut="all", data=text_file if has_data else None, samples=4, seq_len=16)
+    said = capsys.readouterr().err
+    assert ("With no --data" in said, "Add --heal-tokens" in said) == (not has_data, size < 0.5)
+
+
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [

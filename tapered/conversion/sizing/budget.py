@@ -122,9 +122,10 @@ class Budget:
         least = self._least_beside_tokens + self.token_price * self.fewest_tokens
         self.smallest = as_size(least + gained, whole)
         if least > self.parameters:
+            can_cut_more = any(kind not in kinds for kind in cuttable_kinds(source))
+            fix = "Give at least that, or let more be cut." if can_cut_more else "Give at least that."
             raise TaperedError(
-                f"size is {size}, and the smallest possible with --cut {','.join(kinds)} is {self.smallest}. "
-                "Give at least that, or let more be cut."
+                f"size is {size}, and the smallest possible with --cut {','.join(kinds)} is {self.smallest}. {fix}"
             )
 
     @property

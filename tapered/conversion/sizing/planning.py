@@ -136,6 +136,11 @@ class Plan:
             lines.append(f"{index + 1:>5} {old:>7} {new:>7}{heads}  {bar}")
         return lines
 
+    @property
+    def _cuts_more_than_neurons(self) -> bool:
+        loses_layers = len(self.widths) < len(self.source_widths)
+        return self.changes_heads or loses_layers or self.vocabulary_after < self.vocabulary_before
+
     def __str__(self) -> str:
         lines = [*self._bars(), self.summary()]
         if self.smallest_size is not None:
@@ -148,7 +153,8 @@ class Plan:
                 f"{math.ceil(self.healing_seconds / 60)} min for each 100,000 tokens of healing"
             )
         if self.is_sketch:
-            lines.append("Only the totals are known yet: `tapered convert` measures where to cut.")
+            known = "parameters and bytes" if self._cuts_more_than_neurons else "totals"
+            lines.append(f"Only the {known} are known yet: `tapered convert` measures where to cut.")
         return "\n".join(lines)
 
 
