@@ -161,7 +161,7 @@ class Report:
             )
         if self._added_loss() > _NOTICEABLE_NATS:
             lines.append(f"The model got worse: perplexity rose by {math.expm1(min(self._added_loss(), 50)):.1%}.")
-        if self.plan.vocabulary_after < self.plan.vocabulary_before:
+        if self.plan.trims_vocabulary:
             lines.append("The result has fewer tokens, so it needs its own tokenizer, which still encodes any text.")
             if self.matches:
                 lines.append("The two answer losses are over different tokens, so they do not compare.")

@@ -82,6 +82,10 @@ class Plan:
         return [new - old for new, old in zip(self._by_source_layer(self.widths), self.source_widths, strict=True)]
 
     @property
+    def trims_vocabulary(self) -> bool:
+        return self.vocabulary_after < self.vocabulary_before
+
+    @property
     def changes_heads(self) -> bool:
         """Whether a layer that stays has another number of heads."""
         if self.kv_heads is None or self.source_kv_heads is None:
@@ -93,7 +97,7 @@ class Plan:
         """Whether any trained unit goes."""
         if min(self.changes) < 0 or self.layers is not None:
             return True
-        if self.vocabulary_after < self.vocabulary_before or self.hidden_after < self.hidden_before:
+        if self.trims_vocabulary or self.hidden_after < self.hidden_before:
             return True
         return any(new < old for new, old in zip(self.kv_heads or (), self.source_kv_heads or (), strict=True))
 
@@ -139,7 +143,7 @@ class Plan:
     @property
     def _cuts_more_than_neurons(self) -> bool:
         loses_layers = len(self.widths) < len(self.source_widths)
-        return self.changes_heads or loses_layers or self.vocabulary_after < self.vocabulary_before
+        return self.changes_heads or loses_layers or self.trims_vocabulary
 
     def __str__(self) -> str:
         lines = [*self._bars(), self.summary()]
