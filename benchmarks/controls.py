@@ -25,7 +25,8 @@ SOURCE = "HuggingFaceTB/SmolLM2-135M"
 ROWS_PER_STEP = 16
 HEAL_TOKENS = 1_000_000
 RECORDS = Path(__file__).with_name("records")
-_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
+_PYTHIA_31M = "EleutherAI/pythia-31m"
+_PYTHIA_70M = "EleutherAI/pythia-70m"
 _SAVE_STEPS = 50
 
 
@@ -79,7 +80,6 @@ class Shrunk:
     cut: str | None = None
     seed: int = 0
     heal_tokens: int = HEAL_TOKENS
-    vary_rows: bool | None = None
 
     def make(self, rows: Path, out: Path) -> None:
         tapered.convert_checkpoint(
@@ -91,7 +91,6 @@ class Shrunk:
             data=rows,
             answers_only=True,
             heal_tokens=self.heal_tokens,
-            vary_rows=self.vary_rows,
             overwrite=True,
         )
 
@@ -102,21 +101,16 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     "mlps-only-0.3": Shrunk(0.3),
     **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.08, 0.04)},
     "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
-    "all-0.15-plain": Shrunk(0.15, "all", vary_rows=False),
-    "all-0.08-wide": Shrunk(0.08, "mlp,attention,layers,vocabulary"),
+    "all-0.08-halved": Shrunk(0.08, "mlp,attention,layers,vocabulary,hidden"),
+    "all-0.04-wide": Shrunk(0.04, "mlp,attention,layers,vocabulary"),
     "all-0.08-short": Shrunk(0.08, "all", heal_tokens=400_000),
+    **{f"pythia-31m-plain-{rate:.0e}": Tuned(_PYTHIA_31M, rate, is_varied=False) for rate in (1e-4, 3e-4)},
+    **{f"pythia-31m-layers-{rate:.0e}": Tuned(_PYTHIA_31M, rate, layers_only=True) for rate in (1e-4, 3e-4, 1e-3)},
+    **{f"pythia-70m-layers-{rate:.0e}": Tuned(_PYTHIA_70M, rate, layers_only=True) for rate in (3e-5, 1e-4)},
     **{
-        f"pythia-{size}-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate)
-        for size in ("31m", "70m")
-        for rate in _RATES
+        f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True)
+        for rate in (3e-4, 1e-3, 3e-3)
     },
-    **{
-        f"pythia-{size}-layers-{rate:.0e}": Tuned(f"EleutherAI/pythia-{size}", rate, layers_only=True)
-        for size in ("31m", "70m")
-        for rate in _RATES
-    },
-    **{f"pythia-31m-plain-{rate:.0e}": Tuned("EleutherAI/pythia-31m", rate, is_varied=False) for rate in _RATES},
-    **{f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True) for rate in _RATES},
 }
 
 

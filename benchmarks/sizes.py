@@ -102,12 +102,13 @@ def summary(runs: list[Run]) -> str:
 
 
 def plot(runs: list[Run], field: str, label: str, path: Path) -> None:
-    """Exact match against one field, for the runs that have it."""
+    """Exact match against one field, for the runs that have it. Trials of a listed `cut` are left to the table."""
     axes = new_axes("exact match, in percent", label)
     groups: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
-        if field in run:
-            groups["tapered, --cut all" if run["settings"].get("cut") == "all" else run["control"]].append(run)
+        cut = run["settings"].get("cut")
+        if field in run and cut in (None, "all"):
+            groups["tapered, --cut all" if cut else run["control"]].append(run)
     for name, group in groups.items():
         shares = [100 * run["test"]["exact_match"] for run in group]
         errors = [100 * run["test"]["error"] for run in group]

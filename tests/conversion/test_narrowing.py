@@ -53,7 +53,7 @@ def test_a_model_that_uses_half_of_its_stream_loses_nothing(family, fields, shap
 
 def test_all_halves_the_stream_only_in_a_deep_cut(tmp_path):
     tiny.stock_model(layers=12, intermediate_size=512, **WIDE).save_pretrained(tmp_path)
-    for size, hidden in [(0.3, 64), (0.08, 32)]:
+    for size, hidden in [(0.1, 64), (0.05, 32)]:
         plan = tapered.plan(tmp_path, size=size, cut="all")
         assert plan.hidden_after == hidden and 0.9 * size < plan.parameters_after / plan.parameters_before <= size
     assert "Hidden:     64 -> 32" in str(plan)

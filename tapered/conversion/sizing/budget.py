@@ -21,7 +21,7 @@ from .even import choose_evenly
 USUAL_FEWEST_TOKENS = 300  # every byte, and some special tokens. The tokenizer has the real number
 _BLOCK_TIME_PER_CHANNEL = 256  # a block's fixed costs take about as long as this many weights for each channel
 _MOST_VOCABULARY_SHARE = 1 / 3  # of the result, for the tokens that its rows use
-_DEEP_CUT = 1 / 8  # of the layers' parameters. Below it, the layers get very thin at the full hidden size
+_DEEP_CUT = 1 / 14  # of the layers' parameters. Halving the hidden size lost answers at 1/10, and gained at 1/20
 
 _WHY_NOT = {
     Kind.ATTENTION: "its attention is not made of groups of heads that stand alone",
