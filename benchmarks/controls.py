@@ -100,7 +100,7 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     "tuned-longer": Tuned("tuned", 5e-4, has_first_pass=False, layers_only=True, is_mixed=True),
     "mlps-only-0.3": Shrunk(0.3),
     **{f"all-{size}": Shrunk(size, "all") for size in (0.25, 0.15, 0.08, 0.04)},
-    "all-0.15-seed-1": Shrunk(0.15, "all", seed=1),
+    **{f"all-0.15-seed-{seed}": Shrunk(0.15, "all", seed=seed) for seed in (1, 2)},
     "all-0.08-halved": Shrunk(0.08, "mlp,attention,layers,vocabulary,hidden"),
     "all-0.04-wide": Shrunk(0.04, "mlp,attention,layers,vocabulary"),
     "all-0.08-short": Shrunk(0.08, "all", heal_tokens=400_000),
