@@ -105,7 +105,9 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     "all-0.04-wide": Shrunk(0.04, "mlp,attention,layers,vocabulary"),
     "all-0.08-short": Shrunk(0.08, "all", heal_tokens=400_000),
     **{f"pythia-31m-plain-{rate:.0e}": Tuned(_PYTHIA_31M, rate, is_varied=False) for rate in (1e-4, 3e-4)},
-    **{f"pythia-31m-layers-{rate:.0e}": Tuned(_PYTHIA_31M, rate, layers_only=True) for rate in (1e-4, 3e-4, 1e-3)},
+    **{
+        f"pythia-31m-layers-{rate:.0e}": Tuned(_PYTHIA_31M, rate, layers_only=True) for rate in (3e-5, 1e-4, 3e-4, 1e-3)
+    },
     **{f"pythia-70m-layers-{rate:.0e}": Tuned(_PYTHIA_70M, rate, layers_only=True) for rate in (3e-5, 1e-4)},
     **{
         f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True)

@@ -25,7 +25,7 @@ Run = dict[str, Any]
 
 _SOURCE = "tuned"
 _TYPE = "Q8_0"
-_ROUNDS = 9
+_ROUNDS = 41
 _SPEEDS = ("decoding", "prompt", "request")
 
 
