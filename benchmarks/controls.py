@@ -108,7 +108,7 @@ CONTROLS: dict[str, Tuned | Shrunk] = {
     **{
         f"pythia-31m-layers-{rate:.0e}": Tuned(_PYTHIA_31M, rate, layers_only=True) for rate in (3e-5, 1e-4, 3e-4, 1e-3)
     },
-    **{f"pythia-70m-layers-{rate:.0e}": Tuned(_PYTHIA_70M, rate, layers_only=True) for rate in (3e-5, 1e-4)},
+    **{f"pythia-70m-layers-{rate:.0e}": Tuned(_PYTHIA_70M, rate, layers_only=True) for rate in (1e-5, 3e-5, 1e-4)},
     **{
         f"random-weights-{rate:.0e}": Tuned("all-0.15", rate, from_scratch=True, is_mixed=True)
         for rate in (3e-4, 1e-3, 3e-3)
