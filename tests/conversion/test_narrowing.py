@@ -96,6 +96,7 @@ def halving(rows_file, tmp_path_factory):
     tiny.stock_model(layers=3, **WIDE).save_pretrained(folder / "in")
     tiny.tokenizer().save_pretrained(folder / "in")
     command = ["convert", "--size", 0.4, "--cut", "mlp,hidden", "--multiple-of", 8, "--samples", 16, "--device", "cpu"]
+    command += ["--dtype", "float32"]  # in bfloat16, a batch that is split in two is rounded otherwise
     command += ["--data", rows_file, "--answers-only", "--heal-tokens", 12000, folder / "in"]
     commands.succeed(*command, folder / "out")
     return command, load_file(folder / "out/model.safetensors")

@@ -201,6 +201,7 @@ def test_a_kill_at_any_step_resumes_to_the_same_weights(more, tuned, rows_file, 
 def test_two_processes_heal_as_one_does(strategy, kind, tuned, rows_file, text_file, tmp_path):
     on_text = ["--data", text_file, "--seq-len", 32, "--samples", 16, "--widths", "4,4,4,4,4,4", "--heal-tokens", 8000]
     options = [*(["--data", rows_file, *SHORT] if kind == "answers" else on_text), "--device", "cpu"]
+    options += ["--dtype", "float32"]  # in bfloat16, a batch that is split in two is rounded otherwise
     commands.succeed("convert", tuned, tmp_path / "one", *options)
     launcher = [
         sys.executable,

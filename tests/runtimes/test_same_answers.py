@@ -175,7 +175,7 @@ def test_lora_teaches_chat_tokens_that_the_base_cannot_tell_apart(tied, tmp_path
     model.save_pretrained(tmp_path / "in")
     tokenizer.save_pretrained(tmp_path / "in")
     rows = [as_chat(row) for row in tiny.requests(200)]
-    tuned = train(tmp_path / "in", tmp_path / "out", rows, 160, lora=True)
+    tuned = train(tmp_path / "in", tmp_path / "out", rows, 320, lora=True, learning_rate=3e-3)  # higher is unstable
     assert tapered.evaluate(tuned, rows[:16], answers_only=True).exact_match > 0.8
     head = AutoModelForCausalLM.from_pretrained(tuned).lm_head.weight
     assert torch.equal(head[: tiny.VOCAB], model.lm_head.weight[: tiny.VOCAB])
