@@ -62,10 +62,12 @@ def uneven(source, tmp_path_factory):
     return folder
 
 
-def quantiser(name):
+def quantiser(name, monkeypatch):
     library = pytest.importorskip(name.partition(" ")[0])
     if name == "torchao":
         return TorchAoConfig(library.quantization.Int8WeightOnlyConfig(version=2))
+    # Its 4-bit kernel for such processors needs inputs that are a multiple of 64 wide, and the tiny models' are 32.
+    monkeypatch.setattr(library.nn.modules, "has_avx512bf16", lambda: False)
     return BitsAndBytesConfig(
         load_in_4bit=name.endswith("4"), load_in_8bit=name.endswith("8"), bnb_4bit_quant_type="nf4"
     )
@@ -74,9 +76,12 @@ def quantiser(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_stock", [False, True])
 @pytest.mark.parametrize("name", ["bitsandbytes 8", "bitsandbytes 4", "torchao"])
-def test_a_quantised_model_runs_and_is_scored_in_memory_or_saved(source, uneven, text_file, tmp_path, name, is_stock):
+def test_a_quantised_model_runs_and_is_scored_in_memory_or_saved(
+    source, uneven, text_file, tmp_path, monkeypatch, name, is_stock
+):
     folder, few = source if is_stock else uneven, {"samples": 2, "seq_len": 32}
-    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantiser(name), device_map="cpu")
+    settings = quantiser(name, monkeypatch)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map="cpu")
     model.save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
     whole, in_memory = (tapered.evaluate(subject, text_file, **few).loss for subject in (folder, model))
