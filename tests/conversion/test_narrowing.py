@@ -96,7 +96,6 @@ def halving(rows_file, tmp_path_factory):
     tiny.stock_model(layers=3, **WIDE).save_pretrained(folder / "in")
     tiny.tokenizer().save_pretrained(folder / "in")
     command = ["convert", "--size", 0.4, "--cut", "mlp,hidden", "--multiple-of", 8, "--samples", 16, "--device", "cpu"]
-    command += ["--dtype", "float32"]  # in bfloat16, a batch that is split in two is rounded otherwise
     command += ["--data", rows_file, "--answers-only", "--heal-tokens", 12000, folder / "in"]
     commands.succeed(*command, folder / "out")
     return command, load_file(folder / "out/model.safetensors")
@@ -121,7 +120,9 @@ def test_a_kill_after_narrowing_resumes_to_the_same_weights(halving, tmp_path, m
 
 @pytest.mark.slow
 def test_two_processes_narrow_as_one_does(halving, tmp_path):
-    command, expected = halving
+    command = [*halving[0], "--dtype", "float32"]  # in bfloat16, a batch that is split in two is rounded otherwise
+    commands.succeed(*command, tmp_path / "one")
+    expected = load_file(tmp_path / "one/model.safetensors")
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
     commands.process(
         [*launcher, "--main_process_port", commands.free_port(), "-m", "tapered", *command, tmp_path / "out"]

@@ -66,7 +66,7 @@ def quantiser(name, monkeypatch):
     library = pytest.importorskip(name.partition(" ")[0])
     if name == "torchao":
         return TorchAoConfig(library.quantization.Int8WeightOnlyConfig(version=2))
-    # Its 4-bit kernel for such processors needs inputs that are a multiple of 64 wide, and the tiny models' are 32.
+    # The 4-bit kernel for AVX-512 bfloat16 needs widths that are multiples of 64, and the tiny models have 32.
     monkeypatch.setattr(library.nn.modules, "has_avx512bf16", lambda: False)
     return BitsAndBytesConfig(
         load_in_4bit=name.endswith("4"), load_in_8bit=name.endswith("8"), bnb_4bit_quant_type="nf4"
