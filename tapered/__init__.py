@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .families.survey import supported_families
     from .inference import evaluate, generate
     from .modeling import *  # noqa: F403
+    from .shrinking import shrink
     from .training import train
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "plan",
     "push",
     "register_family",
+    "shrink",
     "supported_families",
     "taper",
     "train",
@@ -52,6 +54,7 @@ __getattr__ = lazy_names(
         "push": ".checkpoint.publish",
         "register": ".families.registration",
         "register_family": ".families.registered.registering",
+        "shrink": ".shrinking",
         "supported_families": ".families.survey",
         "taper": ".configuration.tapering",
         "train": ".training",

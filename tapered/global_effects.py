@@ -127,6 +127,17 @@ def without_hub_bars() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def importing_from_current_folder() -> Iterator[None]:
+    """An installed command does not look there, as `python -m` does, and that is where a user's metric is."""
+    folder = os.getcwd()
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
 def allow_long_csv_cells() -> None:
     """The csv module has one limit on cells for the whole process, and it would refuse a long document."""
     csv.field_size_limit(_LONGEST_CELL)

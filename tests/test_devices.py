@@ -11,7 +11,7 @@ from tapered import devices
 from tapered.conversion.corpora.task import TASK_OBJECTIVE
 from tapered.conversion.cutting import surgeon
 from tapered.conversion.head import matrix_power
-from tapered.conversion.healing import training
+from tapered.conversion.healing import teacher, training
 from tapered.conversion.healing.steps import Steps
 from tapered.conversion.streaming import working_copy
 from tapered.data import read_task_rows
@@ -128,7 +128,7 @@ def test_a_containers_limit_bounds_the_free_memory(files, tmp_path, monkeypatch)
 def test_the_processes_of_a_machine_share_one_budget_for_the_teachers_states(monkeypatch):
     rows = read_task_rows(tiny.requests(64), tiny.tokenizer(), tiny.stock_config(), None)
     model = tiny.tapered_model()
-    monkeypatch.setattr(training, "free_memory", lambda device: 3200)
+    monkeypatch.setattr(teacher, "free_memory", lambda device: 3200)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     healing = training.Healing(model, TASK_OBJECTIVE, Steps(rows, 10**5, seed=0), devices.Compute(devices.CPU))
     assert healing.teacher.room == 100

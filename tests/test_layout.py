@@ -29,6 +29,7 @@ ROWS = [
     {"inference", "training"},
     {"conversion"},
     {"export", "analysis"},
+    {"shrinking"},
     {"cli"},
 ]
 ROW_OF = {part: index for index, row in enumerate(ROWS) for part in row}

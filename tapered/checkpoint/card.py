@@ -18,7 +18,14 @@ from .origin import Origin
 __all__ = ["Origin", "describe_call", "draw_card", "fenced", "with_name", "write_card"]
 
 _NAME_LINE = re.compile(r'^name = ".*"(?=  # the folder or Hub name)', re.MULTILINE)
-_HEADINGS = {"convert": "Converted", "train": "Trained", "export": "Exported", "unknown": "Not recorded"}
+_HEADINGS = {
+    "shrink": "Shrunk",
+    "adapter": "Adapted",
+    "convert": "Converted",
+    "train": "Trained",
+    "export": "Exported",
+    "unknown": "Not recorded",
+}
 
 
 def fenced(text: str, language: str = "text") -> str:
@@ -73,7 +80,7 @@ def draw_card(
 
 
 def _title(config: PreTrainedConfig, steps: Sequence[Step]) -> str:
-    first = steps[0]
+    first = next((step for step in steps if step.command != "adapter"), steps[0])
     if first.options.get("from_scratch") or "name" not in first.source:
         subject = f"A {config.model_type.removeprefix('tapered_')} model"
     else:
@@ -94,6 +101,8 @@ def _title(config: PreTrainedConfig, steps: Sequence[Step]) -> str:
 def _deed(step: Step) -> str | None:
     if step.command == "train":
         return "trained from scratch" if step.options.get("from_scratch") else "fine-tuned"
+    if step.command == "shrink":
+        return "tuned and shrunk" if step.figures.get("was_tuned") else "shrunk"
     if step.command != "convert" or not step.changes_outputs:
         return None
     if step.figures.get("parameters_after", 0) < step.figures.get("parameters_before", 0):
@@ -119,7 +128,7 @@ def _summary(config: PreTrainedConfig, steps: Sequence[Step], task: dict[str, An
     changed = [number for number, step in enumerate(steps, 1) if step.changes_outputs]
     if not changed:
         lines.append("At full depth it gives the same outputs as its source.")
-    elif steps[changed[-1] - 1].figures.keys() & {"losses", "held_out_loss"}:
+    elif steps[changed[-1] - 1].figures.keys() & {"losses", "held_out_loss", "kept"}:
         lines.append(f"Step {changed[-1]} was the last to change its outputs, and has its figures.")
     else:
         lines.append(f"Its quality has not been recorded since step {changed[-1]} changed its outputs.")

@@ -15,6 +15,7 @@ CARD = "README.md"
 HISTORY = "tapered_history.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+REPORT = "report.html"  # of `shrink`. It shows the user's rows, so it is no part of a checkpoint
 
 # In the order in which transformers looks for them.
 WEIGHT_ENTRIES = (
@@ -74,6 +75,13 @@ def _is_code(name: str) -> bool:
 
 def checkpoint_files(names: Collection[str]) -> set[str]:
     return loaded_files(names) | {*matching(LEGAL, names), *{CARD, HISTORY} & set(names)}
+
+
+def recorded_report(history: Path) -> set[str]:
+    """The report that came with a checkpoint, by its history."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return {REPORT} if json.loads(history.read_bytes())["steps"][-1]["command"] == "shrink" else set()
+    return set()
 
 
 def recorded_papers(history: Path | None) -> set[str]:

@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 
 from ..data import Data, DataLike, Reading
+from ..data.sources import is_on_hub
 from ..errors import TaperedError
 from ..version import __version__
 from .contents import HISTORY, WEIGHTS, file_names, matching
@@ -21,6 +22,7 @@ from .repository import HUB_NAME, Repository, read_json
 
 _VERSION = 1
 _UNRECORDED = re.compile(r"(eval_)?data|run_name|project|(hub|trackio)_\w+|\w+_dir")
+_SWITCHED_OFF = {"vary_rows": ["--no-vary-rows"], "drop_system_prompt": []}
 _DATA_FLAGS = {
     "data": {
         "names": "--data",
@@ -42,7 +44,7 @@ _DATA_FLAGS = {
 class Step:
     """`figures` and `results` hold only what was measured on the weights as this step saved them."""
 
-    command: str  # "convert", "train" or "export". Or "unknown", for a change that was made by other means
+    command: str  # one of ours. Or "adapter" for a merge, or "unknown" for a change that was made by other means
     source: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     data: list[dict[str, Any]] = field(default_factory=list)
@@ -67,9 +69,8 @@ class Step:
             return
         data = Data.of(data)
         names = [public_name(source) if _is_name(source) else "rows in memory" for source in data.sources[:20]]
-        is_on_hub = any(_is_name(source) and not os.path.exists(source) for source in data.sources)
         how: dict[str, Any] = {"text_columns": list(data.text_columns), "max_tokens": data.max_tokens}
-        how |= {"config": data.config, "split": data.split} if is_on_hub else {}
+        how |= {"config": data.config, "split": data.split} if any(map(is_on_hub, data.sources)) else {}
         entry = {"role": role, "names": names} | {name: value for name, value in how.items() if value}
         self.data.append(entry | (reading.facts() if reading else {}))
 
@@ -113,6 +114,8 @@ def _option_words(name: str, value: Any) -> list[Any]:
     flag = f"--{name.replace('_', '-')}"  # Trainer's options take either spelling
     if value is True:
         return [flag]
+    if value is False and name in _SWITCHED_OFF:
+        return _SWITCHED_OFF[name]
     if isinstance(value, dict):
         return [flag, json.dumps(value)]
     return [flag, ",".join(map(str, value)) if isinstance(value, list) else value]
@@ -121,6 +124,8 @@ def _option_words(name: str, value: Any) -> list[Any]:
 def learned_task(steps: Sequence[Step]) -> dict[str, Any] | None:
     """The facts of the last data whose answers the model was made to give."""
     for step in reversed(steps):
+        if step.command == "adapter":  # it may have taught another task
+            return None
         for entry in step.data:
             if step.changes_outputs and entry["role"] == "data" and entry.get("answers_only"):
                 return entry

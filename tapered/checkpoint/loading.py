@@ -53,7 +53,9 @@ def read_config(
     path = files.folder if files.folder.is_file() else files.folder / CONFIG
     if not path.is_file():
         if ADAPTER_CONFIG in files.names():
-            files.fetch_weights()  # which names the adapter
+            raise TaperedError(
+                f"{files} is a PEFT adapter. Give the result of `tapered convert --schedule keep` on it."
+            )
         raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
     fields = read_json(path)
     if needs_remote_code(fields):

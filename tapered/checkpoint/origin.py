@@ -49,6 +49,12 @@ class Origin:
             metadata["base_model"] = on_hub[-1]
         return cls(metadata, tuple(legal.values()), tuple(steps))
 
+    def with_terms_of(self, adapter: "Origin") -> "Origin":
+        """With an adapter's licence files too, and its metadata where the base has none."""
+        names = {file.name for file in self.legal_files}
+        more = tuple(file for file in adapter.legal_files if file.name not in names)
+        return Origin(adapter.metadata | self.metadata, self.legal_files + more, self.steps)
+
     def steps_to(self, folder: Path, is_tapered: bool) -> list[Step]:
         """The recorded steps, and one more if the weights in `folder` are not those that the last of them saved."""
         if self.steps and not self.steps[-1].describes(folder):

@@ -17,7 +17,17 @@ from filelock import FileLock, Timeout
 
 from ..aliases import Name
 from ..errors import TaperedError
-from .contents import CONFIG, HISTORY, LEGAL, WEIGHTS, file_names, loaded_files, matching, recorded_papers
+from .contents import (
+    CONFIG,
+    HISTORY,
+    LEGAL,
+    WEIGHTS,
+    file_names,
+    loaded_files,
+    matching,
+    recorded_papers,
+    recorded_report,
+)
 
 SHARD_SIZE = "5GB"
 JOB = ".job.json"  # marks a folder as a training run's
@@ -157,7 +167,8 @@ def _make_room(result: Path, out: Path) -> None:
     old = file_names(out)
     new = file_names(result)
     is_checkpoint = bool(matching(WEIGHTS, old))
-    ours = recorded_papers(out / HISTORY) | (loaded_files(old) if is_checkpoint else set())
+    ours = recorded_papers(out / HISTORY) | recorded_report(out / HISTORY)
+    ours |= loaded_files(old) if is_checkpoint else set()
     stale_legal = matching(LEGAL, old) if is_checkpoint and HISTORY not in old else ()  # from an unknown source
     for name in sorted({*loaded_files(old), *stale_legal, *set(old) & set(new)} - ours):
         if name not in new or not filecmp.cmp(out / name, result / name, shallow=False):

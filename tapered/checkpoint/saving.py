@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Name, Tokenizer
 from ..data import Reading
+from ..data.system_prompts import without_system_prompt
 from ..data.template_options import DATE, with_options
 from ..errors import TaperedError
 from ..families.configs import is_tapered
@@ -75,11 +76,12 @@ class Writer:
         self.name = str(name)
         self.template_options: dict[str, Any] = {}
         self.is_for_task = False
+        self.drops_system_prompt = False
         self.origin = Origin() if source is None else source.origin
         self.copied = {} if tokenizer_files is None else tokenizer_files.fetch(TOKENIZER)
         self.is_tokenizer_new = tokenizer_files is None
         if source is not None:
-            self.copied |= source.files.fetch(re.escape(GENERATION))
+            self.copied |= source.base.fetch(re.escape(GENERATION))
 
     def adopt(self, reading: Reading | None, asked_options: Mapping[str, Any] | None) -> None:
         """Make the saved tokenizer give a server the prompts that this data gave the model.
@@ -126,8 +128,13 @@ class Writer:
         if self.is_tokenizer_new:
             self.tokenizer.save_pretrained(folder)
         notes = self._name_tokenizer_class(folder, config)
+        served = with_options(self.tokenizer, self.template_options)
+        if self.drops_system_prompt:
+            served = without_system_prompt(served)
+            notes.append("It needs no system prompt, and its chat template leaves out any that is sent.")
+        if served is not self.tokenizer:
+            write_template(folder, served.chat_template)
         if self.template_options:
-            write_template(folder, with_options(self.tokenizer, self.template_options).chat_template)
             options = [f"{name}={json.dumps(value)}" for name, value in self.template_options.items()]
             notes.append(f"Its chat template has these options fixed: {', '.join(options)}.")
         if self.is_for_task and appends_tokens(self.tokenizer):

@@ -1,5 +1,6 @@
 """The checkpoint that a command starts from."""
 
+import copy
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +14,9 @@ from ..errors import TaperedError, first_line
 from ..families.configs import expert_layers, is_multimodal, is_tapered, text_part
 from ..families.lookup import as_tapered_config
 from ..surgery.rebuilding import within
+from .adapters import Adapter, is_adapter
 from .contents import CONFIG, HISTORY
-from .history import Step, read_history
+from .history import Step, public_name, read_history
 from .loading import as_tapered_model, has_tokenizer, load_as_saved, load_tokenizer, passed_over, read_config
 from .origin import Origin
 from .repository import Repository
@@ -24,6 +26,8 @@ class Source:
     """Making one reads and checks the config. Every other part is read when it is first needed, and only once.
 
     With `whole`, as for a command that writes a checkpoint, a tensor that the model does not use is an error.
+    `files` are those that were named. For a PEFT adapter, `base` has the config and the weights, and otherwise it is
+    the same.
     """
 
     scratch: Path | None = None  # for stacking a mixture's experts: a command's work folder, which its next run clears
@@ -43,7 +47,14 @@ class Source:
         self.dtype = dtype
         self.whole = whole
         self.files = Repository(name, revision, subfolder)
-        self._saved_config = read_config(self.files, may_be_quantised, trust_remote_code)
+        self.adapter = Adapter(self.files) if is_adapter(self.files) else None
+        self.base = self.files if self.adapter is None else self.adapter.base
+        self.tokenizer_files = self.files if has_tokenizer(self.files) else self.base
+        self._base_config = read_config(self.base, may_be_quantised and self.adapter is None, trust_remote_code)
+        self._saved_config = self._base_config
+        if self.adapter is not None:
+            self._saved_config = copy.deepcopy(self._base_config)
+            self.adapter.adapt_config(self._saved_config)
         self.config = as_tapered_config(self._saved_config)
         try:
             empty_model(self.config)
@@ -51,19 +62,27 @@ class Source:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise TaperedError(f"The config of {self.files} builds no model. {cause} Correct {CONFIG}.") from error
 
+    @property
+    def folders(self) -> list[Path]:
+        """Those that an output must not replace."""
+        return [self.files.folder, self.base.folder]
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.files, self._saved_config)
+        return load_tokenizer(self.tokenizer_files, self._saved_config)
 
     def find_tokenizer(self) -> Tokenizer | None:
-        return self.tokenizer if has_tokenizer(self.files) else None
+        return self.tokenizer if has_tokenizer(self.tokenizer_files) else None
 
     @cached_property
     def origin(self) -> Origin:
-        return Origin.of(self.files)
+        origin = Origin.of(self.base)
+        return origin if self.adapter is None else origin.with_terms_of(Origin.of(self.files))
 
     def recorded_steps(self) -> list[Step]:
         """For a command that only reads, and so needs no licence."""
+        if self.adapter is not None:  # what the base was made for need not hold any more
+            return []
         return [step for path in self.files.fetch(HISTORY, decisive=()).values() for step in read_history(path)]
 
     def earlier_steps(self) -> list[Step]:
@@ -72,7 +91,11 @@ class Source:
 
     @cached_property
     def _earlier_steps(self) -> list[Step]:
-        return self.origin.steps_to(self.files.folder, is_tapered(text_part(self._saved_config)))
+        steps = self.origin.steps_to(self.base.folder, is_tapered(text_part(self._saved_config)))
+        if self.adapter is None:
+            return steps
+        note = f"The PEFT adapter {public_name(self.files.name)} was merged into {public_name(self.base.name)}."
+        return [*steps, Step("adapter", notes=[note], version=None)]
 
     @property
     def is_multimodal(self) -> bool:
@@ -85,8 +108,10 @@ class Source:
         if self.whole and expert_layers(self.config):
             self._stacks = tempfile.TemporaryDirectory(prefix="experts-", dir=self.scratch, ignore_cleanup_errors=True)
             stacks = Path(self._stacks.name)
-        loaded = load_as_saved(self.files, self.dtype, self._saved_config, self.whole, stacks)
-        self.left_out = passed_over(loaded, self.files) if self.whole else None
+        loaded = load_as_saved(self.base, self.dtype, self._base_config, self.whole, stacks)
+        self.left_out = passed_over(loaded, self.base) if self.whole else None
+        if self.adapter is not None:
+            loaded = self.adapter.merged_into(loaded, self._saved_config)
         self._around = loaded if self.is_multimodal else None
         return as_tapered_model(loaded)
 

@@ -14,9 +14,11 @@ from ..errors import TaperedError
 from ..export.command import export
 from ..families.survey import supported_families
 from ..inference import evaluate, generate
+from ..shrinking import shrink
 from ..training import train
 
 Options = dict[str, Any]
+TARGET_MISSED = 3  # an exit status. 1 is for bad input, and 2 for a command that is mistyped
 
 # From the ends of the flags that say how to read data to the fields of `Data`.
 _DATA_FIELDS = {
@@ -51,12 +53,13 @@ def _as_keywords(options: Options) -> Options:
     return options
 
 
-def _printing(function: Callable[..., Any]) -> Callable[[Options], None]:
-    def command(options: Options) -> None:
+def _printing(function: Callable[..., Any]) -> Callable[[Options], int]:
+    def command(options: Options) -> int:
         as_json = options.pop("json", False)
         result = function(**_as_keywords(options))
         if result is not None:  # of several processes, only one has a result
             print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+        return 0 if getattr(result, "is_met", True) else TARGET_MISSED
 
     return command
 
@@ -80,14 +83,16 @@ def _parse_trainer_arguments(arguments: list[str]) -> Options:
     return vars(given)
 
 
-def _generate(options: Options) -> None:
+def _generate(options: Options) -> int:
     result = generate(**_as_keywords(options), on_text=lambda text: print(text, end="", flush=True))
     print()
     print(result.speed(), file=sys.stderr)
+    return 0
 
 
-COMMANDS: dict[str, Callable[[Options], None]] = {
+COMMANDS: dict[str, Callable[[Options], int]] = {
     "families": _printing(supported_families),
+    "shrink": _printing(shrink),
     "plan": _printing(plan),
     "convert": _printing(convert_checkpoint),
     "push": _printing(push),

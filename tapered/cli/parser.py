@@ -124,7 +124,7 @@ def _add_trust(parser: Parser) -> None:
 
 def _command(commands: Commands, name: str, summary: str, out: str | None = None, **options: Any) -> Parser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
-    parser.add_argument("name", metavar="MODEL", help="a Hub name or a checkpoint's folder")
+    parser.add_argument("name", metavar="MODEL", help="a Hub name or a folder, of a checkpoint or a PEFT adapter")
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a Hub MODEL (default: main)")
     parser.add_argument("--subfolder", metavar="NAME", help="the folder within MODEL that holds the checkpoint")
     _add_trust(parser)
@@ -134,6 +134,36 @@ def _command(commands: Commands, name: str, summary: str, out: str | None = None
             "--overwrite", action="store_true", help="replace an earlier result in OUT; other files stay"
         )
     return parser
+
+
+def _add_answering(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--metric", metavar="NAME", help="exact, json, chrf, or your own as module:function (default: exact)")
+    add("--max-new-tokens", type=_whole, metavar="N", help="the most that is written for one answer (default: 256)")
+
+
+def _add_shrink(commands: Commands) -> None:
+    epilog = "Rerun it to resume. It exits with status 3 if the result misses --keep, and saves that result too."
+    summary = "find the smallest model that answers your prompts alike"
+    parser = _command(commands, "shrink", summary, "the folder to write", epilog=epilog)
+    add = parser.add_argument
+    kept = "the share of the source's score to keep, or with no labels the agreement with it (default: 0.99)"
+    add("--keep", type=_number, metavar="SHARE", help=kept)
+    add("--size", type=_number, metavar="SHARE", help="stop at this share of the parameters; --keep then only judges")
+    add("--minutes", type=_number, metavar="M", help="end within this time (default: heal for as long as that pays)")
+    add("--heal-tokens", type=_whole, metavar="N", help="heal on at most N tokens in all")
+    add("--drop-system-prompt", action="store_true", help="the result learns to answer without the system prompt")
+    _add_answering(parser)
+    add("--tuned-to", metavar="FOLDER", help="if MODEL has to be tuned first, save that full-size model too")
+    add("--cut", metavar="KINDS", help="what may go, as in convert (default: all)")
+    add("--schedule", choices=("measured", "uniform"), help="uniform gives every layer one shape (default: measured)")
+    varying = "when rows come round again, exchange the words that their answers copy (default: on)"
+    add("--vary-rows", action=argparse.BooleanOptionalAction, help=varying)
+    add("--seed", type=_whole, help="(default: 0)")
+    add("--json", action="store_true", help="print the report as JSON")
+    add = _add_data(parser, "prompts or chats, with answers or without, or example:home", seq_len="2048 for a row")
+    _add_other_data(add, "eval", "rows to search and judge by (default: some of --data's)", "validation")
+    _add_compute(parser, "bfloat16 where the hardware has it")
 
 
 def _add_plan(commands: Commands) -> None:
@@ -187,7 +217,11 @@ def _add_train(commands: Commands) -> None:
 
 
 def _add_eval(commands: Commands) -> None:
-    parser = _command(commands, "eval", "measure perplexity or exact match, at one depth or at all of them")
+    parser = _command(commands, "eval", "score a model or a GGUF file on text or on answers, or compare two")
+    _add_answering(parser)
+    parser.add_argument("--against", metavar="MODEL", help="measure the agreement with this model or GGUF file")
+    parser.add_argument("--answers-to", metavar="FILE", help="write each row's answer there, as JSON lines")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--depth", type=_depth_or_all, metavar="K", help="a depth, or all (default: the model's own)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add = _add_data(parser, "text to score")
@@ -247,6 +281,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     """The options that were given, by name. `command` holds the command."""
     parser = Parser(prog="tapered", description="Transformers decoders in which depth is a design choice.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    _add_shrink(commands)
     for add in (_add_plan, _add_convert, _add_push, _add_train, _add_eval, _add_generate, _add_export, _add_analyze):
         add(commands)
     _add_families(commands)

@@ -30,10 +30,10 @@ def run(options: dict[str, Any], arguments: list[str] | None = None) -> int:
     hint = ""
     if command == "train":
         hint = " To go on, add --resume."
-    elif "heal_tokens" in options:
+    elif command == "shrink" or "heal_tokens" in options:
         hint = " To go on, run it again."
     try:
-        COMMANDS[command](options)
+        return COMMANDS[command](options)
     except KeyboardInterrupt:
         print(f"\nInterrupted.{hint}", file=sys.stderr)
         return 130
@@ -46,7 +46,6 @@ def run(options: dict[str, Any], arguments: list[str] | None = None) -> int:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 1
-    return 0
 
 
 def _explain(error: Exception) -> str | None:

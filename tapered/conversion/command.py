@@ -1,6 +1,7 @@
 """`tapered.convert` and `tapered convert`."""
 
 import contextlib
+import copy
 import inspect
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, Unpack
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
+from ..checkpoint.adapters import merged
 from ..checkpoint.history import Step
 from ..checkpoint.loading import check_config, load_tokenizer
 from ..checkpoint.output import check_output, staged, work_folder
@@ -63,7 +65,7 @@ def convert(
 
 
 def _convert_source(source: Source, settings: Options, tokenizer: Tokenizer | None) -> tuple[Model, Report]:
-    files = source.files if tokenizer is None else None
+    files = source.tokenizer_files if tokenizer is None else None
     if tokenizer is None and settings.data is not None:
         tokenizer = source.tokenizer
     elif tokenizer is None and settings.cut is not None:
@@ -75,6 +77,8 @@ def _convert_source(source: Source, settings: Options, tokenizer: Tokenizer | No
 
 
 def _convert_loaded(model: PreTrainedModel, settings: Options, tokenizer: Tokenizer | None) -> tuple[Model, Report]:
+    if hasattr(model, "merge_and_unload"):
+        model = merged(copy.deepcopy(model), "of this model")
     config = as_tapered_config(_config_of(model))
     config._attn_implementation = None  # fitting is in float32, which flash attention refuses
     if tokenizer is None and (settings.data is not None or (settings.cut is not None and model.name_or_path)):
@@ -88,9 +92,7 @@ def _convert_loaded(model: PreTrainedModel, settings: Options, tokenizer: Tokeni
 
 def _config_of(model: PreTrainedModel) -> PreTrainedConfig:
     if not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None):
-        raise TaperedError(
-            "Give a Hub name, a folder or a transformers model. Merge a PEFT adapter into its base first."
-        )
+        raise TaperedError("Give a Hub name, a folder, a transformers model, or a PeftModel that can be merged.")
     check_config(model.config)
     if not model.can_generate():
         raise TaperedError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
@@ -130,15 +132,15 @@ def convert_checkpoint(
     elif private:
         raise TaperedError("--private describes the repository of --push-to-hub. Give both, or neither.")
     source = Source(name, None, revision, subfolder, whole=True, trust_remote_code=trust_remote_code)
-    inputs = [source.files.folder, *local_paths(settings.data), *local_paths(settings.eval_data)]
+    inputs = [*source.folders, *local_paths(settings.data), *local_paths(settings.eval_data)]
     folder = check_output(out, inputs, overwrite)
     tokenizer = source.find_tokenizer() if settings.data is None else source.tokenizer
-    writer = Writer(source, tokenizer, source.files, out)
+    writer = Writer(source, tokenizer, source.tokenizer_files, out)
     named: dict[str, Any] = {"schedule": schedule, **options} if settings.names_schedule else {**options}
     step = Step.of("convert", source.files, named | {"trust_remote_code": trust_remote_code or None}, command)
     is_shared = settings.heal_tokens and is_launched()
     with together(settings.device) if is_shared else contextlib.nullcontext():
-        conversion = Conversion(source.config, settings, tokenizer, folder, source.files)
+        conversion = Conversion(source.config, settings, tokenizer, folder, source.tokenizer_files)
         writer.adopt(conversion.corpus.readings.get("data"), settings.template_options)
         if not is_first_process():
             wait_for_all()

@@ -4,8 +4,6 @@ With no healing it has a single round, and keeps nothing on disk. With healing, 
 in a folder of its own. So a killed run goes on from the last of them, and Trainer never sees a model change its shape.
 """
 
-import copy
-import json
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -15,11 +13,10 @@ from pathlib import Path
 import torch
 
 from ..aliases import Config, Model
-from ..checkpoint.loading import load_model
 from ..checkpoint.output import remove
-from ..checkpoint.saving import save_weights
 from ..configuration.model_shape import ModelShape
 from ..surgery.rebuilding import rebuild, unshare_weights
+from .cut import Cut
 from .cutting.growing import grown
 from .cutting.narrowing import Projection
 from .healing.training import Healing, trained_folder
@@ -33,7 +30,6 @@ _ROUNDS_PER_E_FOLD = 3.2
 _SHARE_BETWEEN_CUTS = 0.1  # of all steps
 _SHARE_BEFORE_LAST_CUT = 0.5  # at most
 _EARLINESS = 1.5  # the first units are the cheapest to lose, and a model that is small early trains faster
-_SOURCES = "sources.json"
 
 
 @dataclass(frozen=True)
@@ -43,13 +39,7 @@ class Round:
     is_last: bool
 
 
-@dataclass(frozen=True)
-class Cut:
-    """A model that was made from the source, and for each of its layers the index of the source's."""
-
-    model: Model
-    sources: list[int]
-    projection: Projection | None = None  # if its hidden size is not the source's
+_WHOLE_WAY = Round(1.0, range(0), is_last=True)
 
 
 def plan_rounds(steps: int, remaining_share: float, narrows: bool = False) -> list[Round]:
@@ -93,7 +83,7 @@ class Loop:
 
     def cut_once(self) -> Cut:
         """The whole way, with no healing."""
-        return self._cut(self._start(), 0, Round(1.0, range(0), is_last=True))
+        return self.cut(Cut.whole(self.source))
 
     def cut_and_heal(self, rounds: Sequence[Round], healing: Healing, folder: Path) -> None:
         """Run the rounds that are not in `folder` yet. Every process calls this, and the first one cuts."""
@@ -106,8 +96,8 @@ class Loop:
         for index in range(first, len(rounds)):
             with first_process_first():
                 if is_first_process() and not folders[index].exists():
-                    before = self._start() if index == 0 else self.saved(folder, index - 1, healed=True)
-                    _save(self._cut(before, index, rounds[index]), folders[index])
+                    before = Cut.whole(self.source) if index == 0 else self.saved(folder, index - 1, healed=True)
+                    self.cut(before, index, rounds[index]).save(folders[index])
                     del before  # it maps the files that are removed next
                     remove(_round_folder(folder, index - 1))
             if index == first and is_first_healed:
@@ -120,16 +110,10 @@ class Loop:
 
     def saved(self, folder: Path, index: int, healed: bool) -> Cut:
         """The model of a round, before or after its healing."""
-        place = _round_folder(folder, index)
-        model = load_model(trained_folder(place) if healed else place)
-        model.name_or_path = self.source.name_or_path
-        model.generation_config = copy.deepcopy(self.source.generation_config)
-        return Cut(model, json.loads((place / _SOURCES).read_text()), Projection.saved_in(place))
+        return Cut.saved_in(_round_folder(folder, index), healed, like=self.source)
 
-    def _start(self) -> Cut:
-        return Cut(self.source, list(range(self.source.config.num_hidden_layers)))
-
-    def _cut(self, before: Cut, number: int, plan: Round) -> Cut:
+    def cut(self, before: Cut, number: int = 0, plan: Round = _WHOLE_WAY) -> Cut:
+        """One round's cut. Its `number` picks the rows that it weighs on."""
         model = before.model
         sources = before.sources
         for goal in self.goals:
@@ -142,7 +126,7 @@ class Loop:
             sources = [sources[index] for index in shape.sources]
         if not plan.is_last:
             return Cut(model, sources)
-        projection = None
+        projection = before.projection
         if self.narrow is not None:
             torch.manual_seed(self.seed)
             model, projection = self.narrow(model)
@@ -161,14 +145,3 @@ class Loop:
 
 def _round_folder(folder: Path, index: int) -> Path:
     return folder / f"round-{index}"
-
-
-def _save(cut: Cut, folder: Path) -> None:
-    """`folder` appears only when it is whole."""
-    saving = folder.with_name("saving")
-    remove(saving)
-    save_weights(cut.model, saving)
-    (saving / _SOURCES).write_text(json.dumps(cut.sources))
-    if cut.projection is not None:
-        cut.projection.save(saving)
-    saving.rename(folder)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..aliases import Config
+from ..configuration.model_shape import Kind
 from ..configuration.shape import Shape, ShapeOptions
 from ..configuration.tapering import shaped, width_multiple, with_depth_options
 from ..data import DataLike, window_length
@@ -106,6 +107,13 @@ class Options(Shape):
         """The number and length of the calibration windows. Written text is dear, and short rows are cheaper."""
         samples, length = (96, 128) if self.data is None else (64, 512)
         return self.samples or samples, window_length(self.seq_len, config, length)
+
+    def with_possible_cuts(self, config: Config, can_trim: bool) -> "Options":
+        """With "all" spelled out as what this model and its tokenizer can lose."""
+        if self.cut is None or self.size is None:
+            return self
+        kinds = kinds_to_cut(self.cut, config, self.size, self.is_even)
+        return replace(self, cut=[kind.value for kind in kinds if can_trim or kind is not Kind.VOCABULARY])
 
     def cut_budget(self, config: Config, fewest_tokens: int = USUAL_FEWEST_TOKENS) -> Budget | None:
         """What `cut` and `size` ask of this model, if `cut` is given."""

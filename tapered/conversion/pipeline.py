@@ -1,51 +1,49 @@
 """A conversion from end to end: trim the vocabulary, run the loop, score, and fit the lens."""
 
 import contextlib
-import copy
 import functools
 import hashlib
 import sys
 import tempfile
 import time
-import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ..aliases import Config, Model, Tokenizer
 from ..checkpoint.loading import fingerprint
-from ..checkpoint.output import KEEP, work_folder
+from ..checkpoint.output import KEEP
 from ..checkpoint.repository import Repository
 from ..configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
-from ..data.template_options import today, with_job_date, with_options
+from ..data.template_options import with_job_date, with_options
 from ..devices import Compute
 from ..errors import TaperedError
 from ..families.abilities import is_served_unpadded
-from ..surgery.rebuilding import changes_dwa, load_weights, rebuild, unshare_weights
+from ..surgery.rebuilding import changes_dwa, rebuild, unshare_weights
 from ..training.arguments import check_trainer_device
 from .corpora.corpus import Corpus, Score
 from .corpora.task import Task
 from .corpora.text import Text
+from .cut import Cut
 from .cutting.narrowing import halve
 from .healing.steps import Steps
 from .healing.training import Healing
 from .lens.fitting import with_lens
-from .loop import Cut, Loop, Round, plan_rounds
+from .loop import Loop, Round, plan_rounds
 from .options import Options
 from .processes import first_process_first, is_first_process, is_launched, process_count
 from .report import Report
 from .resources import check_resources
-from .sizing.budget import USUAL_FEWEST_TOKENS, Budget, kinds_to_cut, named_kinds
+from .resuming import begin_job, job_date
+from .sizing.budget import USUAL_FEWEST_TOKENS, Budget
 from .sizing.goals import goals_for
 from .sizing.planning import Plan
-from .trimming import Trimming
+from .trimming import possible_trimming
 from .weighing.by_gradients import GradientWeighing
 from .weighing.streamed import StreamedWeighing
 from .weighing.weighing import Weighing
 
 _NEEDS_HEALING = 0.5  # a size. Above it, the report's own figures are warning enough
-_DATE_FILE = "date.txt"
 
 
 class Conversion:
@@ -64,8 +62,8 @@ class Conversion:
         out: Path | None = None,
         tokenizer_files: Repository | None = None,
     ) -> None:
-        self.trimming: Trimming | None = None
-        self.options = self._with_possible_cuts(options, source_config, tokenizer, tokenizer_files)
+        self.trimming = possible_trimming(options, source_config, tokenizer, tokenizer_files)
+        self.options = options.with_possible_cuts(source_config, can_trim=self.trimming is not None)
         fewest_tokens = USUAL_FEWEST_TOKENS if self.trimming is None else len(self.trimming.required)
         self.budget = self.options.cut_budget(source_config, fewest_tokens)
         self.target = self.options.target(source_config, self.budget)
@@ -76,36 +74,15 @@ class Conversion:
             if is_launched():
                 raise TaperedError("Several processes heal through a folder. Use tapered.convert_checkpoint.")
 
-        self.date = _date_of_earlier_run(out) or today()
+        self.date = job_date(out)
         if tokenizer is not None:
             tokenizer = with_job_date(with_options(tokenizer, options.template_options), self.date)
         corpus_class = Task if options.answers_only else Text
         self.corpus: Corpus = corpus_class(self.options, source_config, tokenizer, self.compute)
         check_resources(source_config, self.target, options, self.corpus.calibration_tokens, self.compute.device, out)
         if self.budget is not None and is_first_process():
-            _say_if_padded_when_served(self.budget)
+            say_if_padded_when_served(self.budget)
             _say_what_the_cut_lacks(self.budget, options)
-
-    def _with_possible_cuts(
-        self,
-        options: Options,
-        config: Config,
-        tokenizer: Tokenizer | None,
-        files: Repository | None,
-    ) -> Options:
-        """With "all" spelled out as what this model and its tokenizer can lose."""
-        if options.cut is None or options.size is None:
-            return options
-        kinds = kinds_to_cut(options.cut, config, options.size, options.is_even)
-        if Kind.VOCABULARY in kinds:
-            try:
-                self.trimming = Trimming(tokenizer, files, config.vocab_size)
-            except TaperedError as error:
-                if named_kinds(options.cut) is not None:
-                    raise TaperedError(f"{error} Drop vocabulary from --cut.") from error
-                warnings.warn(f"{error} So it stays whole.", stacklevel=1)
-                kinds.remove(Kind.VOCABULARY)
-        return replace(options, cut=[kind.value for kind in kinds])
 
     def run(self, source: Model, work: Path | None = None) -> tuple[Model, Report]:
         """With a `work` folder, the result shares unchanged weights with `source`, and the others are on disk."""
@@ -118,9 +95,7 @@ class Conversion:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             elif self.options.heal_tokens and work is not None:
                 folder = self._job_folder(source, work)
-                _say_if_resumed(folder)
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder.parent / _DATE_FILE).write_text(self.date)
+                begin_job(folder, self.date)
             model, report = self._convert(source, work, folder)
             if work is None:
                 unshare_weights(model)  # from the source, and before the files that it maps are removed
@@ -188,7 +163,8 @@ class Conversion:
         weigh = functools.partial(self._weighing, corpus, work)
         narrow = None
         if self.budget is not None and self.budget.halves_hidden_size:
-            narrow = functools.partial(halve, batches=corpus.calibration_batches(0), device=self.compute.device)
+            batches = corpus.calibration_batches(0)
+            narrow = functools.partial(halve, batches=batches, device=self.compute.device, prefix=corpus.prefix)
         waiting_room = None if self.by_gradients else work
         return Loop(start, goals, weigh, self.options.with_dwa, self.options.seed, waiting_room, narrow)
 
@@ -204,7 +180,7 @@ class Conversion:
         # A streamed cut runs the whole source, which is too dear to do again and again.
         remaining_share = self._remaining_share(loop.source.config) if self.by_gradients else 1.0
         rounds = plan_rounds(steps.count, remaining_share, narrows=loop.narrow is not None)
-        loop.cut_and_heal(rounds, Healing(loop.source, corpus.objective, steps, self.compute), folder)
+        loop.cut_and_heal(rounds, Healing(loop.source, corpus.objective, steps, self.compute, corpus.prefix), folder)
         return rounds
 
     def _remaining_share(self, start: Config) -> float:
@@ -218,14 +194,8 @@ class Conversion:
 
     def _finished(self, cut: Cut, start: Model) -> Model:
         """In the source's dtype, with the source's config and all that the options add to it."""
-        shape = ModelShape.of(cut.model.config, cut.sources)
         unshaped = start.config if self.budget is None else self.budget.narrowed(start.config)
-        config = self.options.finished(shape.config(unshaped))
-        model = cut.model
-        if model.dtype != start.dtype:
-            # Not `to`, which would also round RoPE's frequencies, and the parts that a family keeps in float32.
-            model = load_weights(type(model), copy.deepcopy(model.config), model.state_dict(), model, start.dtype)
-        return rebuild(model, config)
+        return rebuild(cut.in_dtype(start.dtype), self.options.finished(cut.config_from(unshaped)))
 
     def _scores(self, source: Model, models: dict[str, Model], corpus: Corpus, plan: Plan) -> dict[str, Score]:
         if not self.corpus.can_score:  # there is no data, and no text had to be written
@@ -237,13 +207,7 @@ class Conversion:
         return scores
 
 
-def _date_of_earlier_run(out: Path | None) -> str | None:
-    """A chat template may print the date, and a resumed run must read the same rows."""
-    path = None if out is None else work_folder(out) / KEEP / _DATE_FILE
-    return path.read_text() if path is not None and path.is_file() else None
-
-
-def _say_if_padded_when_served(budget: Budget) -> None:
+def say_if_padded_when_served(budget: Budget) -> None:
     family = budget.source.family.model_type
     has_uneven_layers = not budget.is_even and any(kind in budget.kinds for kind in BLOCK_KINDS)
     if has_uneven_layers and not is_served_unpadded(budget.source):
@@ -261,14 +225,3 @@ def _say_what_the_cut_lacks(budget: Budget, options: Options) -> None:
         )
     if budget.size <= _NEEDS_HEALING and not options.heal_tokens:
         print("A cut this large leaves a poor model until it is trained. Add --heal-tokens.", file=sys.stderr)
-
-
-def _say_if_resumed(folder: Path) -> None:
-    if any(folder.glob("*")):
-        print("Resuming the healing that an earlier run began.", file=sys.stderr)
-    elif any(folder.parent.glob("*/*")):
-        warnings.warn(
-            "An earlier run into this output had another source, data or options, so this one starts afresh. "
-            "Until this one ends, the earlier command can still be resumed.",
-            stacklevel=1,
-        )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ..aliases import Model
+from ..inference.prefix import Prefix, inputs_after
 
 _MATCHED_DEPTHS = 6
 
@@ -20,9 +21,12 @@ def informed_positions(scored: torch.Tensor) -> torch.Tensor:
     return scored.flip(1).cummax(1).values.flip(1)
 
 
-def run_with_states(model: Model, ids: torch.Tensor, depths: Sequence[int]) -> list[torch.Tensor]:
+def run_with_states(
+    model: Model, ids: torch.Tensor, depths: Sequence[int], prefix: Prefix | None = None
+) -> list[torch.Tensor]:
     """The states at these depths, each `(batch, tokens, hidden)`. The last is the full depth's, after the norm."""
     body = model.base_model
     depth_pass = body.new_pass(depths[-1], keep=depths[:-1])
-    last = body(ids, depth_pass=depth_pass, use_cache=False).last_hidden_state
-    return [*(depth_pass.states[depth] for depth in depths[:-1]), last]
+    last = body(**inputs_after(prefix, ids), depth_pass=depth_pass).last_hidden_state
+    states = [*(depth_pass.states[depth] for depth in depths[:-1]), last]
+    return [state.reshape(*ids.shape, -1) for state in states]

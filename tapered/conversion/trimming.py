@@ -5,18 +5,22 @@ will be split in use, so the model learns from such splits.
 """
 
 import tempfile
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from ..aliases import Model, Tokenizer
+from ..aliases import Config, Model, Tokenizer
 from ..checkpoint.contents import TOKENIZER
 from ..checkpoint.loading import load_tokenizer
 from ..checkpoint.repository import Repository
 from ..checkpoint.tokenizer_files import tokenizer_spec, write_trimmed
+from ..configuration.model_shape import Kind
 from ..errors import TaperedError
 from ..surgery.vocabulary import Vocabulary, tokens_named_in, with_tokens
+from .options import Options
+from .sizing.budget import kinds_to_cut, named_kinds
 
 _FEWEST_ROWS = 2
 _AWKWARD_TEXT = "Zażółć gęślą jaźń, 東京 🙂 x=0.5;\n\tQuixotic  zephyrs!"
@@ -45,29 +49,46 @@ class Trimming:
     def trim(
         self, source: Model, counts: np.ndarray, token_count: Callable[[int], int]
     ) -> tuple[Model, Tokenizer] | None:
-        """The source and its tokenizer with fewer tokens, or `None` if all may stay.
+        """The source and its tokenizer with fewer tokens, or `None` if all may stay."""
+        ids = self.choose(source, counts, token_count)
+        if ids is None:
+            return None
+        model = with_tokens(source, ids)
+        return model, self.tokenizer_with(ids, model.config)
+
+    def choose(
+        self,
+        source: Model,
+        counts: np.ndarray,
+        token_count: Callable[[int], int],
+        among: Collection[int] | None = None,
+    ) -> list[int] | None:
+        """The tokens that stay, or `None` if all may. They are `among` those that an earlier trimming left, if any.
 
         `counts` has each token's rows. `token_count` says how many tokens stay, given how many the rows have a use for.
         """
         size = source.config.vocab_size
         kept = self.required | tokens_named_in(source.config, size) | tokens_named_in(source.generation_config, size)
+        available = set(self.vocabulary.texts if among is None else among).difference(self._without_embedding)
 
         # BPE learns the commonest tokens first, so the order of ids decides among those that the rows do not.
         by_use = np.argsort(-counts, kind="stable")
         repeated = by_use[counts[by_use] >= _FEWEST_ROWS].tolist()
+        if among is not None:
+            repeated = [token for token in repeated if token in available]
         useful = self.vocabulary.choose(kept, repeated, size)
         count = token_count(len(useful))
         if count >= size:
-            return None
-        others = sorted(self.vocabulary.texts.keys() - self._without_embedding)
-        ids = sorted(self.vocabulary.choose(kept, [*repeated, *others], count))
+            return None if among is None else sorted(among)
+        return sorted(self.vocabulary.choose(kept, [*repeated, *sorted(available)], count))
 
+    def tokenizer_with(self, ids: list[int], config: Config) -> Tokenizer:
+        """One with only these tokens, for a model of `config`. Its files are then in `folder`."""
         new_ids = {old: new for new, old in enumerate(ids + self._without_embedding)}
-        model = with_tokens(source, ids)
         write_trimmed(self._source_files, self.vocabulary.trimmed(new_ids), new_ids, self.folder)
-        tokenizer = load_tokenizer(self.folder, model.config.to_stock())
+        tokenizer = load_tokenizer(self.folder, config.to_stock())
         self._check(tokenizer, ids)
-        return model, tokenizer
+        return tokenizer
 
     def _check(self, tokenizer: Tokenizer, ids: list[int]) -> None:
         """Each new token must stand for the old one, and any text must come back as it does from the source's."""
@@ -78,3 +99,20 @@ class Trimming:
             source(_AWKWARD_TEXT).input_ids
         ):
             raise TaperedError("This tokenizer does not load as it was trimmed. Drop vocabulary from --cut.")
+
+
+def possible_trimming(
+    options: Options, config: Config, tokenizer: Tokenizer | None, files: Repository | None
+) -> Trimming | None:
+    """If the options cut the vocabulary. With "all", a tokenizer that cannot be trimmed gives only a warning."""
+    if options.cut is None or options.size is None:
+        return None
+    if Kind.VOCABULARY not in kinds_to_cut(options.cut, config, options.size, options.is_even):
+        return None
+    try:
+        return Trimming(tokenizer, files, config.vocab_size)
+    except TaperedError as error:
+        if named_kinds(options.cut) is not None:
+            raise TaperedError(f"{error} Drop vocabulary from --cut.") from error
+        warnings.warn(f"{error} So it stays whole.", stacklevel=1)
+        return None

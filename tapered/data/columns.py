@@ -16,7 +16,8 @@ ALPACA = ("instruction", "output")
 CHATS = ("messages", "conversations", "conversation")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-SHAPES = (TEXT, ("prompt", "completion"), ALPACA, *((name,) for name in CHATS))
+PAIRS = (("prompt", "completion"), ALPACA)
+SHAPES = (TEXT, *PAIRS, *((name,) for name in CHATS))
 # These name a row's text only where nothing beside them could be text.
 _TEXT_NAMES = ("content", "body", "sentence", "document", "article", "paragraph", "passage", "story", "review")
 _PROMPT_NAMES = ("prompt", "question", "instruction", "input", *CHATS)
@@ -31,6 +32,18 @@ def wanted_names(text_columns: Sequence[str]) -> set[str]:
     if text_columns:
         return {name.casefold() for name in text_columns}
     return {*_TEXT_NAMES, *(name for shape in SHAPES for name in shape)}
+
+
+def with_answer_column(row: Row) -> Row:
+    """A row that has only a prompt, with an empty column for its answer. It then has the shape of those with one."""
+    if not isinstance(row, dict):
+        return row
+    names = {str(name).strip().casefold() for name in row}
+    if names.isdisjoint(_ANSWER_NAMES) and names.isdisjoint(CHATS):
+        for prompt, answer in PAIRS:
+            if prompt in names:
+                return row | {answer: None}
+    return row
 
 
 def known_shapes(row: Row, needs_answer: bool) -> list[Columns]:

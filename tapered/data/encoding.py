@@ -26,6 +26,10 @@ class Encoded:
     is_answer: list[bool]
     is_whole: bool
 
+    @property
+    def has_answer(self) -> bool:
+        return any(self.is_answer[1:])
+
 
 class RowEncoder:
     """Encodes rows up to `limit` tokens. What lies beyond is never tokenised."""
@@ -82,6 +86,17 @@ class RowEncoder:
         if len(prompt_ids) >= self.limit:
             return prompt_ids, []
         return prompt_ids, self._continuation(prompt_ids, self.prompt(prompt + answer), answer)
+
+    def answered(self, request: str | Chat, answer: str, end: int) -> Encoded:
+        """A request with the very text that a model wrote after its prompt, and the token with which it stopped."""
+        if isinstance(request, Chat):
+            prompt = self.template.render(request.turns, request.tools, ask=True)
+            prompt_ids = self.tokens(prompt)
+            answer_ids = self._continuation(prompt_ids, self.tokens(prompt + answer), answer)
+        else:
+            prompt_ids, answer_ids = self.pair(request, answer)
+        answer_ids.append(end)
+        return self._within_limit(prompt_ids + answer_ids, _marks(prompt_ids, answer_ids))
 
     def _continuation(self, prompt_ids: list[int], joint_ids: list[int], answer: str) -> list[int]:
         if joint_ids[: len(prompt_ids)] == prompt_ids:

@@ -35,6 +35,9 @@ class Examples(torch.utils.data.Dataset):
         ids, labels = torch.from_numpy(self._pairs_of(index).astype(np.int64)).T
         return {"input_ids": ids, "labels": labels}
 
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[index] for index in range(len(self)))
+
     def _pairs_of(self, index: int) -> np.ndarray:
         return self.pairs[self.starts[index] : self.starts[index] + self.lengths[index]]
 
@@ -57,7 +60,21 @@ class Examples(torch.utils.data.Dataset):
 
     def spread(self, count: int | None) -> "Examples":
         """Up to `count` evenly spaced rows."""
-        return self.select(np.linspace(0, len(self) - 1, min(count or len(self), len(self))).astype(np.int64))
+        return self.select(evenly_spaced(len(self), count))
+
+    def shared_start(self) -> list[int]:
+        """The tokens with which every row starts. Each row keeps one token of its own before its first answer."""
+        if not len(self):
+            return []
+        shared = self._pairs_of(0)[:, 0]
+        for ids, labels in (self._pairs_of(index).T for index in range(len(self))):
+            first_answer = 1 + np.argmax(labels[1:] != IGNORED)
+            shared = common_start(shared, ids[: first_answer - 1])
+        return shared.tolist()
+
+    def without_first(self, count: int) -> "Examples":
+        """The rows from their token at `count` on."""
+        return replace(self, starts=self.starts + count, lengths=self.lengths - count)
 
     def prompt_keys(self) -> np.ndarray:
         """A number for each row, shared by the rows that are alike up to their last answer."""
@@ -92,6 +109,18 @@ class Examples(torch.utils.data.Dataset):
     def batch(self, rows: np.ndarray) -> Batch:
         """The rows at these indices, padded."""
         return pad([self[row] for row in rows])
+
+
+def evenly_spaced(total: int, count: int | None) -> np.ndarray:
+    """The indices of up to `count` of `total` rows, or with `None` of all."""
+    return np.linspace(0, total - 1, min(count or total, total)).astype(np.int64)
+
+
+def common_start(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The longest run of tokens with which both start."""
+    count = min(len(first), len(second))
+    differing = np.flatnonzero(first[:count] != second[:count])
+    return first[: differing[0] if len(differing) else count]
 
 
 def stop_tokens(settings: GenerationConfig) -> list[int]:

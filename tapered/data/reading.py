@@ -33,6 +33,9 @@ class Reading:
     has_system_prompts: bool = False
     shared: dict[str, Any] | None = None  # the "system_prompt" and the "tools", where every row has the same
     special_tokens: list[str] = field(default_factory=list)  # those within answers, which a server must show
+    open_rows: int = 0  # of `rows`, those that ask and have no answer
+    long_rows: int = 0  # that were left out for their length
+    drops_system_prompt: bool = False  # the model learns these rows without it
 
     def note(self, record: Record) -> None:
         """Take one more row into account."""
@@ -68,6 +71,9 @@ class Reading:
             facts["special_tokens"] = self.special_tokens
         if self.answers_only:
             facts |= self.shared or {}
+        if self.drops_system_prompt:
+            facts = {name: value for name, value in facts.items() if "system_prompt" not in name}
+            facts["drops_system_prompt"] = True
         return facts
 
     def __str__(self) -> str:
@@ -90,13 +96,15 @@ class Reading:
         if self.is_chat and self.template_options:
             options = [f"{name}={json.dumps(value)}" for name, value in self.template_options.items()]
             lines.append(f"  Template options: {', '.join(options)}")
+        if self.open_rows:
+            lines.append(f"  {_counted(self.open_rows, 'row')} with no answer")
         if self.unread:
             lines.append(f"  Not read: {', '.join(self.unread)}")
         if self.empty_rows:
             lines.append(f"  {self.empty_rows:,} more rows are left out: they have no text in those columns.")
         if self.has_answers and not self.answers_only:
             lines.append("  Prompts count as text too. For the answers alone, give --answers-only.")
-        if self.answers_only and self.shared:
+        if self.answers_only and self.shared and not self.drops_system_prompt:
             what = " and ".join(name.replace("_", " ") for name in self.shared)
             lines.append(f"  Every row has the same {what}. A model that learns from them shows that in its card.")
         return "\n".join(lines)

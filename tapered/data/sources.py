@@ -12,7 +12,8 @@ from typing import Any
 from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
 from ..progress import progress
-from . import files
+from . import example, files
+from .columns import with_answer_column
 from .reading import Reading
 from .rows import Record, has_content, records, wanted_names
 
@@ -112,6 +113,15 @@ class Data:
             reading.rows += 1
             yield record
 
+    def asking_records(self, tokenizer: Tokenizer | None) -> Iterator[Record]:
+        """The rows of one of the `parts`, each of which asks something, and may have its answer."""
+        if _is_text_file(self.sources[0]):
+            raise TaperedError('This is plain text. Give a row for each request, such as {"prompt": "..."}.')
+        rows = self._rows(self.sources[0], wanted_names(self.text_columns))
+        if not self.text_columns:
+            rows = map(with_answer_column, rows)
+        yield from records(rows, self.text_columns, tokenizer, needs_answer=True)
+
     def _records(self, tokenizer: Tokenizer, reading: Reading, needs_answer: bool) -> Iterator[Record]:
         rows = self._rows(self.sources[0], wanted_names(self.text_columns))
         for record in records(rows, self.text_columns, tokenizer, needs_answer):
@@ -127,7 +137,9 @@ class Data:
                 yield {name.strip().casefold(): value for name, value in row.items()}
 
     def _rows(self, source: Any, columns: Collection[str]) -> Iterator[files.Row]:
-        if isinstance(source, str):
+        if isinstance(source, str) and source == example.NAME:
+            yield from example.example_rows()
+        elif isinstance(source, str):
             import datasets  # it takes a second, which commands that read no data need not wait for
 
             stream = datasets.load_dataset(source, self.config, split=self.split, streaming=True)
@@ -165,6 +177,10 @@ def local_paths(data: DataLike | None) -> list[Path]:
     return [Path(source) for source in Data.of(data).sources if _is_name(source) and os.path.exists(source)]
 
 
+def is_on_hub(source: Any) -> bool:
+    return _is_name(source) and source != example.NAME and not os.path.exists(source)
+
+
 def _is_name(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
@@ -178,8 +194,8 @@ def _is_data_file(path: Path) -> bool:
 
 
 def _expand(source: Any) -> list[Any]:
-    """Local files as paths. A string that remains is a Hub name."""
-    if not _is_name(source):
+    """Local files as paths. A string that remains is a Hub name, or that of the example."""
+    if not _is_name(source) or source == example.NAME:
         return [source]
     path = Path(source)
     if os.path.isdir(source):

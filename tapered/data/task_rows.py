@@ -1,11 +1,14 @@
 """Reads the rows of a task into a temporary file, with their answers marked."""
 
 import contextlib
+import functools
 import itertools
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +24,7 @@ from .templates import PromptMisfit
 from .tokens import check_vocabulary, token_limit, window_length
 
 DEFAULT_LENGTH = 2048
+Result = TypeVar("Result")
 
 
 def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Config, seq_len: int | None) -> Examples:
@@ -32,69 +36,89 @@ def read_task_rows(data: DataLike | Examples, tokenizer: Tokenizer, config: Conf
     if isinstance(data, Examples):
         return data
     longest = window_length(seq_len, config, DEFAULT_LENGTH)
+    return with_fitting_switch(functools.partial(_read, config=config, longest=longest), Data.of(data), tokenizer)
+
+
+def with_fitting_switch(read: Callable[[Data, Tokenizer], Result], data: Data, tokenizer: Tokenizer) -> Result:
+    """The result of `read`, with the template's switch for reasoning set to suit the rows, if need be."""
     fixed = fixed_options(tokenizer)
     switches = [name for name in REASONING_SWITCHES if reads(tokenizer, name)]
     if not switches:
-        return _read(Data.of(data), tokenizer, config, longest)
+        return read(data, tokenizer)
     switch = switches[0]
     if switch in fixed:
         try:
-            return _read(Data.of(data), tokenizer, config, longest)
+            return read(data, tokenizer)
         except PromptMisfit as error:
             setting = f"{switch}={json.dumps(fixed[switch])}"
             raise PromptMisfit(
                 f"{error} The template has {setting} fixed. Change it with --template-option."
             ) from error
 
-    data = Data.of(data).repeatable()
+    data = data.repeatable()
     try:
-        return _read(data, tokenizer, config, longest)
+        return read(data, tokenizer)
     except PromptMisfit:
         for is_on in (True, False):
             with contextlib.suppress(PromptMisfit):
-                return _read(data, with_options(tokenizer, {switch: is_on}), config, longest)
+                return read(data, with_options(tokenizer, {switch: is_on}))
         raise
 
 
 def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> Examples:
     reading = Reading(str(data), answers_only=True, template_options=fixed_options(tokenizer))
     limit = token_limit(data)
-    lengths: list[int] = []
-    numbers: list[int] = []
-    is_whole: list[bool] = []
-    left_out = 0
     answer_tokens: set[int] = set()
-    with tempfile.TemporaryFile() as file:
+
+    def noted_sequences() -> Iterator[tuple[int, Encoded]]:
         for number, sequence in _sequences(data, RowEncoder(tokenizer, longest), reading):
             check_vocabulary(sequence.ids, config.vocab_size)
             if not reading.start:
                 reading.note_start(tokenizer.decode(sequence.ids))
-            if not any(sequence.is_answer[1:]):
+            yield number, sequence
+            if sequence.has_answer:
+                answer_tokens.update(inside_answers(sequence))
+                reading.tokens += len(sequence.ids)
+            if reading.tokens >= limit:
+                reading.is_stopped = True
+                return
+
+    rows = stored(noted_sequences())
+    _report_cut_rows(data, rows.is_whole.tolist(), rows.left_out, longest, config)
+    reading.special_tokens = special_tokens_among(answer_tokens, tokenizer)
+    reading.show()
+    return replace(rows, reading=reading)
+
+
+def stored(sequences: Iterable[tuple[int, Encoded]]) -> Examples:
+    """These numbered sequences, in a temporary file. Those that were cut short before any answer are left out."""
+    lengths: list[int] = []
+    numbers: list[int] = []
+    is_whole: list[bool] = []
+    left_out = 0
+    with tempfile.TemporaryFile() as file:
+        for number, sequence in sequences:
+            if not sequence.has_answer:
                 left_out += 1
                 continue
             labels = np.where(sequence.is_answer, sequence.ids, IGNORED)
             file.write(np.stack([sequence.ids, labels], axis=1).astype(np.int32).tobytes())
-            answer_tokens.update(_inside_answers(sequence))
             lengths.append(len(sequence.ids))
             numbers.append(number)
             is_whole.append(sequence.is_whole)
-            reading.tokens += len(sequence.ids)
-            if reading.tokens >= limit:
-                reading.is_stopped = True
-                break
-        _report_cut_rows(data, is_whole, left_out, longest, config)
-        added = tokenizer.added_tokens_decoder
-        reading.special_tokens = [
-            added[token].content for token in sorted(answer_tokens & added.keys()) if added[token].special
-        ]
-        reading.show()
         file.flush()
-        pairs = np.memmap(file, dtype=np.int32, mode="r", shape=(reading.tokens, 2))
-    sizes = np.array(lengths)
-    return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole), left_out, reading, np.array(numbers))
+        shape = (sum(lengths), 2)
+        pairs = np.memmap(file, dtype=np.int32, mode="r", shape=shape) if lengths else np.empty(shape, np.int32)
+    sizes = np.array(lengths, dtype=np.int64)
+    return Examples(pairs, sizes.cumsum() - sizes, sizes, np.array(is_whole, bool), left_out, None, np.array(numbers))
 
 
-def _inside_answers(sequence: Encoded) -> Iterator[int]:
+def special_tokens_among(tokens: set[int], tokenizer: Tokenizer) -> list[str]:
+    added = tokenizer.added_tokens_decoder
+    return [added[token].content for token in sorted(tokens & added.keys()) if added[token].special]
+
+
+def inside_answers(sequence: Encoded) -> Iterator[int]:
     """The tokens of its answers, without the one that ends each."""
     for token, (is_answer, goes_on) in zip(sequence.ids, itertools.pairwise(sequence.is_answer), strict=False):
         if is_answer and goes_on:

@@ -54,6 +54,24 @@ def with_options(tokenizer: Tokenizer, options: Mapping[str, Any] | None) -> Tok
     for name, text in _templates(tokenizer).items():
         plain = _without_options(text)
         templates[name] = _OPENING + "".join(_lines(merged, plain)) + _CLOSING + plain
+    return _with_templates(tokenizer, templates)
+
+
+def with_lines(tokenizer: Tokenizer, lines: str) -> Tokenizer:
+    """A tokenizer whose template starts with these lines, after any fixed options."""
+    templates = {}
+    for name, text in _templates(tokenizer).items():
+        plain = _without_options(text)
+        templates[name] = text.removesuffix(plain) + lines + plain
+    return _with_templates(tokenizer, templates)
+
+
+def starts_with(tokenizer: Tokenizer, lines: str) -> bool:
+    """Whether `with_lines` gave its template these."""
+    return any(_without_options(text).startswith(lines) for text in _templates(tokenizer).values())
+
+
+def _with_templates(tokenizer: Tokenizer, templates: dict[str, str]) -> Tokenizer:
     changed = copy.copy(tokenizer)
     changed.chat_template = templates if isinstance(tokenizer.chat_template, dict) else templates["default"]
     return changed

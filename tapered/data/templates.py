@@ -9,6 +9,7 @@ from typing import Any
 from ..aliases import Tokenizer
 from ..errors import TaperedError, first_line
 from .chats import REASONING_KEYS, Chat, Turn
+from .system_prompts import ignores_system_prompt
 from .values import leaves
 
 _MARK = "XQZMARKZQX"  # a text that no template has, and that none would change
@@ -81,6 +82,8 @@ class ChatTemplate:
         doubtful = []
         for index in indices:
             turn = chat.turns[index]
+            if index == 0 and turn["role"] == "system" and ignores_system_prompt(self.tokenizer):
+                continue
             if not all(_holds(text, call["function"]["name"]) for call in turn.get("tool_calls", ())):
                 raise _left_out("tool calls")
             is_telling = turn["role"] == "user" or len(turn["content"]) >= _UNMISTAKABLE_LENGTH

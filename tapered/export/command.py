@@ -59,10 +59,12 @@ def export(
         raise TaperedError(
             "No other runtime has this architecture. Serve the checkpoint itself with transformers, at any exit_depth."
         )
-    path = check_output(out, [source.files.folder], overwrite, is_file=format == "gguf")
+    path = check_output(out, source.folders, overwrite, is_file=format == "gguf")
     depth = chosen_depth(source.config, depth)
     _CHECKS[format](exit_config(source.config, depth))
-    writer = Writer(source, source.tokenizer if format == "gguf" else source.find_tokenizer(), source.files, out)
+    writer = Writer(
+        source, source.tokenizer if format == "gguf" else source.find_tokenizer(), source.tokenizer_files, out
+    )
     step = Step.of("export", source.files, {"format": format, "depth": depth, "quantize": quantize}, command)
     step.changes_outputs = depth != chosen_depth(source.config, None) or quantize is not None
     with staged(path, overwrite, job=step.job()) as result:
@@ -70,7 +72,7 @@ def export(
         serving = _write(source, writer, step, result)
     if format == "gguf":
         step.notes.append(f"The file takes {path.stat().st_size / 1e6:,.1f} MB.")
-    step.notes += _how_to_ask(learned_task(writer.origin.steps))
+    step.notes += _how_to_ask(learned_task(source.earlier_steps()))
     shown = str(Path(out)) if not str(out).startswith("-") else f"./{out}"
     return "\n".join([*step.notes, f"Wrote {shown}. Serve it with:", serving.format(shlex.quote(shown))])
 
@@ -79,6 +81,8 @@ def _how_to_ask(task: dict[str, Any] | None) -> list[str]:
     """What a client must do, for a model that learned a task, to send the prompts that it learned from."""
     if task is None:
         return []
+    if task.get("drops_system_prompt"):
+        return ["It needs no system prompt, and its chat template leaves out any that is sent."]
     if not task["is_chat"]:
         return ["It learned its task with no chat template, so send prompts to /v1/completions."]
     told = [name.replace("_", " ") for name in ("system_prompt", "tools") if task.get(name)]
@@ -103,7 +107,7 @@ def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:
             "legal_texts": {f.name: f.read_text("utf-8", "replace") for f in writer.origin.legal_files},
         }
         quantize = step.options.get("quantize")
-        task = learned_task(writer.origin.steps)
+        task = learned_task(source.earlier_steps())
         note = write_gguf(model, writer.tokenizer, papers, result, quantize, result.parent, task)
         step.notes.append(note)
         return "llama-server -m {}"

@@ -1,10 +1,12 @@
 """`tapered eval`."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,67 +15,25 @@ from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.loading import chosen_depth
-from ..data import DataLike, Tokens, read_task_rows, tokenize, window_length
-from ..data.examples import IGNORED
+from ..data import Data, DataLike, Tokens, local_paths, read_task_rows, tokenize, window_length
+from ..data.examples import IGNORED, evenly_spaced
+from ..data.requests import as_examples
 from ..data.template_options import with_job_date, with_options
 from ..errors import TaperedError, check_count
 from ..families.configs import is_tapered
 from ..progress import progress
+from .answering import DEFAULT_NEW_TOKENS
+from .comparison import Comparison
 from .cost import depth_costs, empty_model
-from .exact_match import score_answers
+from .exact_match import AnswerScores, score_answers
 from .losses import aulb, exit_losses, perplexity
+from .metrics import Metric, Scorer
+from .report import DepthScore, Evaluation
+from .respondents import Asking, InTorch, is_checkpoint, respondent
 from .scored import Scored
+from .served import is_gguf
 
 _BATCH_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class DepthScore:
-    depth: int
-    loss: float
-    perplexity: float
-    parameters: int
-    flops_per_token: int
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """`loss` is in nats at `depth`, and `depths` has each scored exit's.
-
-    `aulb` needs every depth. `exact_match` is a share from 0 to 1, and needs `answers_only`.
-    """
-
-    depth: int  # the chosen or default one, which `loss` and `perplexity` describe
-    loss: float
-    perplexity: float
-    tokens: int
-    aulb: float | None  # only when every depth was scored
-    depths: list[DepthScore]
-    bits_per_byte: float | None = None  # of the scored text in UTF-8, which compares across tokenizers
-    exact_match: float | None = None  # these four only for answers: a share from 0 to 1,
-    exact_match_error: float | None = None  # its standard error,
-    rows: int | None = None  # the whole rows that it is a share of,
-    cut_rows: int | None = None  # and those that were cut short, which count only in the loss
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __str__(self) -> str:
-        lines = [f"{'depth':>5} {'loss':>8} {'perplexity':>12} {'parameters':>14} {'MFLOPs/token':>13}"]
-        lines += [
-            f"{s.depth:>5} {s.loss:>8.4f} {s.perplexity:>12.5g} {s.parameters:>14,} {s.flops_per_token / 1e6:>13.1f}"
-            for s in self.depths
-        ]
-        lines.append(f"Perplexity at depth {self.depth}: {self.perplexity:.2f}, over {self.tokens:,} tokens")
-        if self.bits_per_byte is not None:
-            lines.append(f"Bits per byte: {self.bits_per_byte:.4f}")
-        if self.exact_match is not None:
-            cut = f", leaving out {self.cut_rows:,} that were cut short" if self.cut_rows else ""
-            error = f"standard error {self.exact_match_error:.1%}"
-            lines.append(f"Exact match: {self.exact_match:.1%} of {self.rows:,} rows ({error}){cut}")
-        if self.aulb is not None:
-            lines.append(f"AULB: {self.aulb:.4f} nats")
-        return "\n".join(lines)
 
 
 def evaluate(
@@ -91,11 +51,25 @@ def evaluate(
     trust_remote_code: bool = False,
     tokenizer: Tokenizer | None = None,
     template_options: Mapping[str, Any] | None = None,
+    metric: str | Scorer | None = None,
+    against: Name | PreTrainedModel | None = None,
+    answers_to: Name | None = None,
+    max_new_tokens: int = DEFAULT_NEW_TOKENS,
+    overwrite: bool = False,
 ) -> Evaluation:
     """Score a stock or tapered checkpoint on `data`.
 
+    With `metric`, `against`, `answers_to` or a GGUF file, the model writes its answer to each row, and the rows need
+    no answers of their own.
+
     Args:
-        name: A Hub name, a folder, or a model in memory. It may be quantised. A name takes `revision` and `subfolder`.
+        name: A Hub name, a folder, a model in memory, or a GGUF file, which `llama-server` then runs. It may be
+            quantised. A name takes `revision` and `subfolder`.
+        metric: "exact", "json", "chrf", "module:function", or a function. Yours gets an answer and the expected one,
+            and returns a number from 0 to 1.
+        against: Another model, whose answers to compare with. It is given as `name` is.
+        answers_to: A JSON lines file to write each row's answer to, which `overwrite` allows to exist.
+        max_new_tokens: The most that is written for one answer.
         trust_remote_code: Run the code that the checkpoint carries, which only a registered family needs.
         tokenizer: Needed only for a model that has none at its `name_or_path`.
         template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
@@ -105,10 +79,51 @@ def evaluate(
         device: The default is a GPU if there is one. `dtype` is that of the arithmetic, by default float32.
     """
     loading = {"device": device, "dtype": dtype, "revision": revision, "subfolder": subfolder}
-    subject = Scored(name, tokenizer, loading, trust_remote_code)
-    tokenizer = with_job_date(with_options(subject.tokenizer, template_options))
-    job = _Job(subject, tokenizer, depth, None if samples is None else check_count("samples", samples), seq_len)
-    return job.on_answers(data) if answers_only else job.on_text(data)
+    samples = None if samples is None else check_count("samples", samples)
+    if metric is None and against is None and answers_to is None and not is_gguf(name):
+        subject = Scored(name, tokenizer, loading, trust_remote_code)
+        job = _Job(subject, with_job_date(with_options(subject.tokenizer, template_options)), depth, samples, seq_len)
+        return job.on_answers(data) if answers_only else job.on_text(data)
+
+    scorer = Metric(metric or "exact")
+    path = None if answers_to is None else _checked_file(answers_to, data, overwrite)
+    settings = Asking(seq_len, check_count("max_new_tokens", max_new_tokens), template_options, trust_remote_code)
+    ours = respondent(name, settings, loading, tokenizer, depth)
+    compute = {"device": device, "dtype": dtype} if is_checkpoint(against) else {}
+    theirs = None if against is None else respondent(against, settings, dict.fromkeys(loading) | compute)
+
+    all_requests, too_long = ours.read(Data.of(data))
+    requests = [all_requests[index] for index in evenly_spaced(len(all_requests), samples)]
+    if theirs is None and path is None and not any(request.is_labelled for request in requests):
+        raise TaperedError("These rows have no answers to score by. Give --against MODEL, or --answers-to FILE.")
+    result = Evaluation(None, None, None, None, None, [])
+    if isinstance(ours, InTorch) and all(request.is_labelled for request in requests):
+        job = _Job(ours.subject, ours.tokenizer, depth, None, seq_len)
+        result = job.on_answers(as_examples(requests, ours.encoder))
+    answers = ours.answers(requests)
+    comparison = Comparison.of(requests, answers, None if theirs is None else theirs.answers(requests), scorer)
+    if path is not None:
+        comparison.write(path)
+    result = _with_exact_match(result, Comparison.of(requests, answers, None, Metric("exact")))
+    return replace(result, cut_rows=too_long).with_answers(comparison, scorer)
+
+
+def _checked_file(name: Name, data: DataLike, overwrite: bool) -> Path:
+    path = Path(name).resolve()
+    if any(path.is_relative_to(source.resolve()) for source in local_paths(data)):
+        raise TaperedError(f"The answers would go to {name}, which is part of --data. Choose another file.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise TaperedError(f"Cannot write the answers to {name}. Give a file in a folder that you can write to.")
+    if path.exists() and not overwrite:
+        raise TaperedError(f"{name} already exists. Choose another file for the answers, or pass --overwrite.")
+    return path
+
+
+def _with_exact_match(result: Evaluation, exact: Comparison) -> Evaluation:
+    if exact.score is None:
+        return result
+    scores = AnswerScores({}, 0, [bool(score) for score in exact.score.scores])
+    return replace(result, exact_match=scores.exact_match, exact_match_error=scores.standard_error)
 
 
 class _Job:
@@ -168,6 +183,8 @@ class _Job:
             exact_match_error=scores.standard_error,
             rows=len(scores.matches),
             cut_rows=len(rows) - len(scores.matches) + all_rows.left_out,
+            metric="exact",
+            score=scores.exact_match,
         )
 
     def _result(self, losses: dict[int, float], scored: Iterable[torch.Tensor]) -> Evaluation:

@@ -16,6 +16,7 @@ from ..errors import TaperedError
 from ..families.configs import is_tapered
 from ..progress import progress
 from .losses import score_labels
+from .prefix import Prefix, shared_prefix
 from .streaming import inputs_on
 
 _BATCH_TOKENS = 1024
@@ -89,9 +90,11 @@ def score_answers(
     judge = _Judge(model, tokenizer, depth, device)
     totals = dict.fromkeys(depths, 0.0)
     tokens = 0
-    for group in progress("Scoring answers", rows.batches(_BATCH_TOKENS), unit="batch"):
-        batch = rows.batch(group)
-        scores = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), depths)
+    prefix = Prefix(model, shared_prefix(rows, model.config), device)
+    own_parts = rows.without_first(prefix.length)
+    for group in progress("Scoring answers", own_parts.batches(_BATCH_TOKENS), unit="batch", leave=False):
+        batch = own_parts.batch(group)
+        scores = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), depths, prefix)
         for each in depths:
             totals[each] += scores[each][0]
         counts = (batch["labels"][:, 1:] != IGNORED).sum(1).tolist()

@@ -8,6 +8,7 @@ from torch import nn
 from ..aliases import Model
 from ..data.examples import IGNORED
 from ..families.configs import is_tapered
+from .prefix import Prefix, inputs_after
 
 _LOGIT_ROWS = 1024  # logits are large
 
@@ -28,16 +29,23 @@ def exit_losses(
 
 
 def score_labels(
-    model: Model, ids: torch.Tensor, labels: torch.Tensor, depths: Sequence[int]
+    model: Model,
+    ids: torch.Tensor,
+    labels: torch.Tensor,
+    depths: Sequence[int],
+    prefix: Prefix | None = None,
 ) -> dict[int, tuple[float, torch.Tensor]]:
-    """For each exit, the summed loss of the labels that are not ignored, and the likeliest token in place of each."""
+    """For each exit, the summed loss of the labels that are not ignored, and the likeliest token in place of each.
+
+    `prefix` comes before every row of `ids`.
+    """
     scored = labels[:, 1:] != IGNORED
     targets = labels[:, 1:][scored]
     has_exits = is_tapered(model.config)
     if has_exits:
         depth_pass = model.base_model.new_pass(max(depths), keep=depths)
-        model.base_model(ids, depth_pass=depth_pass, use_cache=False)
-        outputs = depth_pass.states
+        model.base_model(**inputs_after(prefix, ids), depth_pass=depth_pass)
+        outputs = {depth: state.reshape(*ids.shape, -1) for depth, state in depth_pass.states.items()}
     else:
         outputs = {max(depths): model(ids, use_cache=False).logits}
 

@@ -55,7 +55,7 @@ def train(
     config = settings.target(source.config)
     if os.path.isfile(name) and not settings.from_scratch:
         raise TaperedError(f"{name} is a config or a recipe, with no weights. Pass --from-scratch.")
-    inputs = [source.files.folder, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
+    inputs = [*source.folders, settings.tokenizer or name, *local_paths(data), *local_paths(settings.eval_data)]
     folder = RunFolder(out, inputs, resume, overwrite)
     arguments = training_arguments(folder.path, settings.device, settings.dtype, trainer_options)
     sketch = empty_model(config)
@@ -85,11 +85,11 @@ def train(
 
 def _writer(source: Source, data: DataLike, settings: Options, out: Name) -> Writer:
     if not settings.from_scratch:
-        return Writer(source, source.tokenizer, source.files, out)
+        return Writer(source, source.tokenizer, source.tokenizer_files, out)
     if settings.tokenizer is not None:
         files = Repository(settings.tokenizer)
         return Writer(None, load_tokenizer(files), files, out)
     tokenizer = source.find_tokenizer()
     if tokenizer is not None:
-        return Writer(None, tokenizer, source.files, out)
+        return Writer(None, tokenizer, source.tokenizer_files, out)
     return Writer(None, train_tokenizer(data, source.config.vocab_size), None, out)

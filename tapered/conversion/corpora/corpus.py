@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -43,6 +43,11 @@ class Objective:
     uncut_share: float  # of that rate, for the weights that were not cut
     warmup_steps: float  # a number of steps, or below 1 a share of them
     only_restores: bool  # it teaches nothing new, so a healing that scores worse than the cut alone is discarded
+    trains_embeddings: bool = False  # and the head
+
+    @property
+    def needs_source(self) -> bool:
+        return bool(self.source_share or self.state_weight)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Corpus(ABC):
     objective: Objective
     readings: dict[str, Reading | None]
     calibration_tokens: int
+    prefix: Sequence[int] = ()  # comes before every row of `training` and of `calibration_batches`, which leave it out
 
     def prepare(self, source: Model, folder: Path | None) -> None:  # noqa: B027
         """Called once the source is loaded. `folder` is kept for a resumed run."""

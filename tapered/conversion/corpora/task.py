@@ -18,6 +18,7 @@ from ...data.template_options import with_options
 from ...devices import Compute
 from ...errors import TaperedError
 from ...inference.exact_match import require_whole_row, score_answers
+from ...inference.prefix import shared_prefix
 from ...inference.streaming import streamed
 from ..options import Options
 from ..processes import is_first_process
@@ -42,6 +43,8 @@ TASK_OBJECTIVE = Objective(
     warmup_steps=8,
     only_restores=False,
 )
+# For the source's own answers. How sure it is of each says more than the answer does.
+AGREEMENT_OBJECTIVE = replace(TASK_OBJECTIVE, source_share=1.0)
 
 
 class Task(Corpus):
@@ -51,11 +54,7 @@ class Task(Corpus):
 
     def __init__(self, options: Options, config: Config, tokenizer: Tokenizer, compute: Compute) -> None:
         assert options.data is not None  # Options has checked
-        if config.exit_depth is not None and config.exit_depth < config.num_hidden_layers:
-            raise TaperedError(
-                f"This model exits at depth {config.exit_depth}, and --answers-only works at full depth. "
-                "Cut it there first with `tapered export`, or remove exit_depth from its config."
-            )
+        require_full_depth(config)
         self.options = options
         self.config = config
         self.compute = compute
@@ -81,7 +80,8 @@ class Task(Corpus):
         if shared and self._eval_data is not None:
             warnings.warn(f"{shared:,} rows of --data are left out, as --eval-data has their prompts.", stacklevel=1)
 
-        mean_length = self._training.lengths.mean()
+        self.prefix = shared_prefix(self._training, config)
+        mean_length = self.training.lengths.mean()
         wanted_tokens = max(_CALIBRATION_TOKENS, _TOKENS_PER_NEURON * max(config.widths))
         self.samples = min(len(self._training), options.samples or int(wanted_tokens / mean_length) + 1)
         self.calibration_tokens = int(self.samples * mean_length)
@@ -94,12 +94,15 @@ class Task(Corpus):
 
     @property
     def training(self) -> Examples:
-        return self._training
+        return self._training.without_first(len(self.prefix))
+
+    def unchecked_variations(self) -> Variations:
+        return Variations(self._training, self.tokenizer, self.config.max_position_embeddings, self.prefix)
 
     def variations(self, source: Model) -> Vary | None:
         if not self.options.varies_rows:
             return None
-        variations = Variations(self.training, self.tokenizer, self.config.max_position_embeddings)
+        variations = self.unchecked_variations()
         if not variations.rows:
             return None
         with streamed(source, self.compute.device):
@@ -117,7 +120,7 @@ class Task(Corpus):
         self.training.teach_ends(settings)
 
     def fingerprint(self) -> bytes:
-        return hashlib.sha256(self.training.fingerprint().encode() + self.training.starts.tobytes()).digest()
+        return hashlib.sha256(self._training.fingerprint().encode() + self._training.starts.tobytes()).digest()
 
     def calibration_batches(self, draw: int) -> list[Batch]:
         random = np.random.default_rng([self.options.seed, draw])
@@ -127,21 +130,22 @@ class Task(Corpus):
 
     def windows(self) -> tuple[torch.Tensor, torch.Tensor]:
         # A few long rows would make most of it padding.
-        longest = np.quantile(self.training.lengths, 0.95, method="higher")
-        rows = self.training.select(np.flatnonzero(self.training.lengths <= longest))
+        longest = np.quantile(self._training.lengths, 0.95, method="higher")
+        rows = self._training.select(np.flatnonzero(self._training.lengths <= longest))
         rows = rows.spread(self.options.samples or _WINDOW_TOKENS // int(longest) + 1)
         batch = rows.batch(np.arange(len(rows)))
         return batch["input_ids"][:, :-1], batch["labels"][:, 1:] != IGNORED
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
-        return count_rows_with_tokens(self.training, vocab_size)
+        return count_rows_with_tokens(self._training, vocab_size)
 
     def respelled(self, tokenizer: Tokenizer) -> "Task":
         other = copy.copy(self)
         other.tokenizer = with_options(tokenizer, self._template_options)
         rows = self._read_again(self._data, other.tokenizer)
         held_out = rows if self._eval_data is None else self._read_again(self._eval_data, other.tokenizer)
-        other._training = _same_rows(rows, self.training)
+        other._training = _same_rows(rows, self._training)
+        other.prefix = shared_prefix(other._training, self.config)
         other.held_out = _same_rows(held_out, self.held_out)
         require_whole_row(other.held_out)
         return other
@@ -167,6 +171,14 @@ class Task(Corpus):
         by_number = dict(zip(self.held_out.numbers[self.held_out.is_whole].tolist(), scores.matches, strict=True))
         matches = [by_number.get(number, False) for number in self._judged.numbers.tolist()]
         return Score(scores.losses, scores.tokens, matches)
+
+
+def require_full_depth(config: Config) -> None:
+    if config.exit_depth is not None and config.exit_depth < config.num_hidden_layers:
+        raise TaperedError(
+            f"This model exits at depth {config.exit_depth}, and a task is shrunk at full depth. "
+            "Cut it there first with `tapered export`, or remove exit_depth from its config."
+        )
 
 
 def _same_rows(rows: Examples, like: Examples) -> Examples:

@@ -5,7 +5,7 @@ that an answer copies are exchanged, in the prompt and the answer alike, for oth
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...data import Examples
 from ...data.encoding import RowEncoder
 from ...data.examples import IGNORED, Batch, pad
 from ...inference.losses import score_labels
+from ...inference.prefix import Prefix
 from ..streaming import BATCH_TOKENS
 from .copies import Copy, Place, find_copies, phrases
 
@@ -47,10 +48,14 @@ class _Row:
 
 
 class Variations:
-    """Finds the copies in a task's rows, and makes new rows of at most `longest` tokens from them."""
+    """Finds the copies in a task's rows, and makes new rows of at most `longest` tokens from them.
 
-    def __init__(self, rows: Examples, tokenizer: Tokenizer, longest: int) -> None:
-        self.real_rows = rows
+    Every row starts with `prefix`, which the new ones leave out.
+    """
+
+    def __init__(self, rows: Examples, tokenizer: Tokenizer, longest: int, prefix: Sequence[int] = ()) -> None:
+        self.prefix = list(prefix)
+        self.real_rows = rows.without_first(len(prefix))
         self.tokenizer = tokenizer
         self.encoder = RowEncoder(tokenizer, longest)
         by_frame: dict[str, dict[int, _Row]] = defaultdict(dict)
@@ -103,6 +108,10 @@ class Variations:
         answer_ids.append(row.end_token)
         if len(prompt_ids) + len(answer_ids) > self.encoder.limit:
             return None
+        shared = len(self.prefix)
+        if len(prompt_ids) <= shared or prompt_ids[:shared] != self.prefix:
+            return None
+        prompt_ids = prompt_ids[shared:]
         labels = [IGNORED] * len(prompt_ids) + answer_ids
         return {"input_ids": torch.tensor(prompt_ids + answer_ids), "labels": torch.tensor(labels)}
 
@@ -114,6 +123,7 @@ class Variations:
         words = self.words[place]
         return " ".join(words[index] for index in random.integers(len(words), size=len(text.split())))
 
+    @torch.no_grad()
     def seem_true_to(self, source: Model, device: torch.device) -> bool:
         """Whether the source gives the answers of some variations, and not only those of the rows that they come from.
 
@@ -128,7 +138,9 @@ class Variations:
             if variation is not None and not torch.equal(variation["input_ids"], row["input_ids"]):
                 real.append(row)
                 varied.append(variation)
-        right_real, right_varied = (_count_right(source, rows[:_CHECKED_ROWS], device) for rows in (real, varied))
+        prefix = Prefix(source, self.prefix, device)
+        right_real = _count_right(source, real[:_CHECKED_ROWS], prefix, device)
+        right_varied = _count_right(source, varied[:_CHECKED_ROWS], prefix, device)
         return right_varied >= _LEAST_AGREEMENT * right_real
 
 
@@ -159,15 +171,15 @@ def _are_mostly_new(texts: list[str]) -> bool:
     return 2 * len(set(texts)) > len(texts)
 
 
-@torch.no_grad()
-def _count_right(model: Model, rows: list[Batch], device: torch.device) -> int:
+def _count_right(model: Model, rows: list[Batch], prefix: Prefix, device: torch.device) -> int:
     """The rows in which every token of the answer is the model's likeliest."""
     depth = model.config.num_hidden_layers
     size = max(1, BATCH_TOKENS // max((len(row["labels"]) for row in rows), default=1))
     count = 0
     for start in range(0, len(rows), size):
         batch = pad(rows[start : start + size])
-        _, likeliest = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), [depth])[depth]
+        scores = score_labels(model, batch["input_ids"].to(device), batch["labels"].to(device), [depth], prefix)
+        _, likeliest = scores[depth]
         labels = batch["labels"][:, 1:]
         predicted = labels.masked_scatter(labels != IGNORED, likeliest.cpu())
         count += int((predicted == labels).all(1).sum())

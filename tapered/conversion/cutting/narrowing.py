@@ -11,6 +11,7 @@ from torch import nn
 
 from ...aliases import Model
 from ...data.examples import IGNORED, Batch
+from ...inference.prefix import Prefix
 from ...inference.streaming import streamed
 from ...progress import progress
 from ...surgery.hidden import final_projection, is_norm, narrowed
@@ -41,9 +42,11 @@ class Projection:
 
 
 @torch.no_grad()
-def halve(model: Model, batches: Sequence[Batch], device: torch.device) -> tuple[Model, Projection]:
+def halve(
+    model: Model, batches: Sequence[Batch], device: torch.device, prefix: Sequence[int] = ()
+) -> tuple[Model, Projection]:
     """The narrow model, and the way from this one's states to its."""
-    variances, directions = torch.linalg.eigh(_second_moments(model, batches, device))
+    variances, directions = torch.linalg.eigh(_second_moments(model, batches, device, prefix))
     half = len(variances) // 2
     kept_share = (variances[half:].sum() / variances.sum()).item()
     # Left as they are, a few channels would dwarf the rest, which suits neither Adam nor quantising.
@@ -52,13 +55,15 @@ def halve(model: Model, batches: Sequence[Batch], device: torch.device) -> tuple
     return narrowed(model, basis, kept_share), Projection(basis, final_projection(model, basis))
 
 
-def _second_moments(model: Model, batches: Sequence[Batch], device: torch.device) -> torch.Tensor:
+def _second_moments(
+    model: Model, batches: Sequence[Batch], device: torch.device, prefix: Sequence[int]
+) -> torch.Tensor:
     """Of the states that the norms read. Each has length 1, or the deep layers and the first token would decide."""
     hidden = model.config.hidden_size
     moments = torch.zeros(hidden, hidden, device=device)
 
     def add(norm: nn.Module, args: tuple[torch.Tensor]) -> None:
-        states = nn.functional.normalize(args[0][informed].float(), dim=-1)
+        states = nn.functional.normalize(args[0].flatten(0, 1)[informed.flatten()].float(), dim=-1)
         moments.addmm_(states.T, states)
 
     with contextlib.ExitStack() as stack:
@@ -67,6 +72,8 @@ def _second_moments(model: Model, batches: Sequence[Batch], device: torch.device
             if is_norm(name) and list(module.parameters()):  # a block that is gone has no norm either
                 stack.enter_context(module.register_forward_pre_hook(add))
         for batch in progress("Narrowing", batches, unit="batch", leave=False):
+            informed = torch.ones(len(prefix), dtype=torch.bool, device=device)
+            start = Prefix(model, prefix, device)
             informed = informed_positions(batch["labels"][:, 1:] != IGNORED).to(device)
-            run_with_states(model, batch["input_ids"][:, :-1].to(device), [model.config.num_hidden_layers])
+            run_with_states(model, batch["input_ids"][:, :-1].to(device), [model.config.num_hidden_layers], start)
     return moments.cpu().double()

@@ -1,6 +1,6 @@
 """What a cut model learns from: the labels, the source's predictions, and the source's hidden states."""
 
-import hashlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,42 +9,13 @@ from torch import nn
 
 from ...aliases import Model
 from ...data.examples import IGNORED, Batch
+from ...inference.prefix import Prefix, inputs_after
 from ...modeling.telescopic_tapered import draw_depth
 from ...training.trainers import TaperedTrainer
 from ..corpora.corpus import Objective
 from ..cutting.narrowing import Projection
-from ..states import informed_positions, matched_depths, run_with_states
-
-
-class Teacher:
-    """The source's states for a batch. It remembers up to `room` bytes of them, for batches that come round again."""
-
-    def __init__(self, model: Model, objective: Objective, room: int = 0) -> None:
-        self.model = model.eval()
-        layers = model.config.num_hidden_layers
-        self.depths = matched_depths(layers) if objective.state_weight else [layers]
-        # Rounded alike whether they are remembered or not. float16 would overflow.
-        self.dtype = torch.bfloat16 if objective.state_weight else torch.float32
-        self.room = room
-        self.known: dict[bytes, torch.Tensor] = {}
-
-    @torch.no_grad()
-    def states(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """`(positions, depths, hidden)`. The last depth is the full one, after the norm."""
-        key = hashlib.sha256(ids.cpu().numpy().tobytes() + positions.cpu().numpy().tobytes()).digest()
-        if key in self.known:
-            return self.known[key].to(ids.device).float()
-        by_depth = run_with_states(self.model, ids, self.depths)
-        states = torch.stack([state[positions].to(self.dtype) for state in by_depth], dim=1)
-        if states.nbytes <= self.room:
-            self.known[key] = states.cpu()
-            self.room -= states.nbytes
-        return states.float()
-
-    @torch.no_grad()
-    def chances(self, last_states: torch.Tensor) -> torch.Tensor:
-        """Its prediction from each of these states."""
-        return self.model.head_logits(last_states.to(self.model.dtype)).float().softmax(-1)
+from ..states import informed_positions
+from .teacher import Teacher
 
 
 class HealingTrainer(TaperedTrainer):
@@ -57,11 +28,21 @@ class HealingTrainer(TaperedTrainer):
     teacher: Teacher
     sources: Sequence[int]  # the index in the source of each of the student's layers
     projection: Projection | None = None  # if the student is narrower than the source
+    prefix_tokens: Sequence[int] = ()  # which come before every row
+    prefix_period = 1  # in steps. Between them, the rows get the keys and values from the last time that it was read
+    _prefix: Prefix | None = None
     _pass_count = 1
+    steps_taken = 0  # by this object, and not by a run that it resumes
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Its mixed loss would say nothing to a user, who gets scores instead."""
 
     def training_step(self, model: Model, inputs: dict[str, list[Batch]], *_: Any) -> torch.Tensor:
         """Trainer's own accumulation would split every step as finely as the one with the longest row."""
+        self.steps_taken += 1
         self._pass_count = len(inputs["passes"])
+        if self.state.global_step % self.prefix_period == 0:
+            self._prefix = None
         one_pass = super().training_step
         return torch.stack([one_pass(model, batch) for batch in inputs["passes"]]).sum()
 
@@ -76,7 +57,7 @@ class HealingTrainer(TaperedTrainer):
         # Variations learn from their labels alone, which saves running the source on each.
         wanted = None
         targets = labels[scored]
-        if not inputs["is_new"].any():
+        if objective.needs_source and not inputs["is_new"].any():
             with self.accelerator.autocast():
                 wanted = self.teacher.states(ids, informed)
                 if objective.source_share:
@@ -100,7 +81,7 @@ class HealingTrainer(TaperedTrainer):
         targets[torch.arange(len(labels)), labels] += 1 - share
         return targets
 
-    def _run_student(self, model: Model, ids: torch.Tensor, scored: torch.Tensor) -> tuple[Any, list[torch.Tensor]]:
+    def _run_student(self, model: Any, ids: torch.Tensor, scored: torch.Tensor) -> tuple[Any, list[torch.Tensor]]:
         """The logits as `(exits, scored, vocabulary)`, and the states that match the teacher's depths."""
         body = self.model.base_model
         full = len(self.sources)
@@ -110,12 +91,21 @@ class HealingTrainer(TaperedTrainer):
         depth_pass = body.new_pass(full, keep=[*depths, *drawn])
         last_states = []
 
+        def by_row(state: torch.Tensor) -> torch.Tensor:
+            return state.reshape(*ids.shape, -1)
+
         # The head is much of a small model's work, so it sees only the scored positions.
         def only_scored(head: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
-            last_states.append(args[0])
-            exits = [body.read_exit(depth_pass.states[depth][scored], depth) for depth in drawn]
-            return torch.stack([args[0][scored], *exits])
+            last_states.append(by_row(args[0]))
+            exits = [body.read_exit(by_row(depth_pass.states[depth])[scored], depth) for depth in drawn]
+            return torch.stack([last_states[0][scored], *exits])
 
+        if self._prefix is None:
+            self._prefix = Prefix(
+                self.model, self.prefix_tokens, ids.device, functools.partial(model, logits_to_keep=1)
+            )
+        inputs = inputs_after(self._prefix, ids)
+        self._prefix.forget_gradients()  # they reach the weights through these inputs, and can do so only once
         with self.model.get_output_embeddings().register_forward_pre_hook(only_scored):
-            outputs = model(input_ids=ids, exit_depth=full, depth_pass=depth_pass, loss_watch=False, use_cache=False)
-        return outputs.logits, [*(depth_pass.states[depth] for depth in depths), *last_states]
+            outputs = model(**inputs, exit_depth=full, depth_pass=depth_pass, loss_watch=False)
+        return outputs.logits, [*(by_row(depth_pass.states[depth]) for depth in depths), *last_states]

@@ -34,7 +34,8 @@ class Steps:
         self.size = self.rows_for_each_process * process_count()
         order = list(SimilarLengths(rows.lengths, self.size, seed))
         self.batches = np.resize(order, (math.ceil(len(rows) / self.size), self.size))
-        self.count = math.ceil(tokens / (self.size * rows.lengths.mean()))
+        self.tokens_per_step = float(self.size * rows.lengths.mean())
+        self.count = math.ceil(tokens / self.tokens_per_step)
         self._order = functools.lru_cache(maxsize=1)(self._shuffled)
         self._step = functools.lru_cache(maxsize=1)(self._rows_of)
 

@@ -1,6 +1,5 @@
 """One Trainer run for each round of a healing, which can be resumed."""
 
-import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,22 +12,22 @@ from torch import nn
 from ...aliases import Model
 from ...checkpoint.output import remove
 from ...data import Split
-from ...devices import CPU, Compute, free_memory
+from ...devices import Compute
 from ...surgery.blocks import blocks_of
-from ...surgery.rebuilding import rebuild, unshare_weights
 from ...training.packing import PackedWindows
 from ...training.resuming import last_whole_checkpoint
 from ..corpora.corpus import Objective
 from ..corpora.text import text_objective
 from ..cutting.narrowing import Projection
-from ..processes import healing_arguments, is_first_process, processes_on_this_machine, wait_for_all
-from .learning import HealingTrainer, Teacher
+from ..processes import healing_arguments, is_first_process, wait_for_all
+from .learning import HealingTrainer
 from .steps import StepRows, Steps, collate
+from .teacher import Teacher
 
 _SAVES = 10
 _LEAST_SAVE_STEPS = 5
 _MOST_SAVE_STEPS = 500
-_CACHE_SHARE = 0.25  # of the machine's free memory, for all its processes together
+_PREFIX_SHARE = 1 / 8  # of the rows' tokens
 
 
 def trained_folder(folder: Path) -> Path:
@@ -37,21 +36,36 @@ def trained_folder(folder: Path) -> Path:
 
 
 class Healing:
-    """Trains cut models on `steps`, with `source` as their teacher."""
+    """Trains cut models on `steps`, with `source` as their teacher. `prefix` comes before every row."""
 
-    def __init__(self, source: Model, objective: Objective, steps: Steps, compute: Compute) -> None:
+    def __init__(
+        self,
+        source: Model,
+        objective: Objective,
+        steps: Steps,
+        compute: Compute,
+        prefix: Sequence[int] = (),
+    ) -> None:
         self.source = source
         self.objective = objective
         self.steps = steps
         self.compute = compute
+        self.prefix = prefix
 
     @cached_property
     def teacher(self) -> Teacher:
-        model = unshare_weights(rebuild(self.source, copy.deepcopy(self.source.config)))
-        if model.dtype != self.compute.dtype:
-            model = model.float()
-        room = int(_CACHE_SHARE * free_memory(CPU) / processes_on_this_machine()) if self.steps.repeats_rows else 0
-        return Teacher(model.to(self.compute.device), self.objective, room)
+        return Teacher.of(self.source, self.objective, self.compute, self.steps.repeats_rows, self.prefix)
+
+    @property
+    def _prefix_period(self) -> int:
+        """A long prefix is read anew only every few steps, so that it stays a small share of the work."""
+        return max(1, math.ceil(len(self.prefix) / (_PREFIX_SHARE * self.steps.tokens_per_step)))
+
+    @property
+    def _save_steps(self) -> int:
+        """A run resumes only where the prefix is read anew, and so goes on as if it had not stopped."""
+        wanted = min(_MOST_SAVE_STEPS, max(_LEAST_SAVE_STEPS, math.ceil(self.steps.count / _SAVES)))
+        return math.ceil(wanted / self._prefix_period) * self._prefix_period
 
     def train(
         self,
@@ -61,9 +75,12 @@ class Healing:
         is_last: bool,
         folder: Path,
         projection: Projection | None = None,
-    ) -> None:
-        """Train a float32 model in place on the steps with these numbers, from any checkpoint in `folder`."""
-        _prepare_student(student)
+    ) -> int:
+        """Train a float32 model in place on the steps with these numbers, from any checkpoint in `folder`.
+
+        Returns the number of steps that were left to take.
+        """
+        _prepare_student(student, self.objective.trains_embeddings)
         warmup = self.objective.warmup_steps
         settings = {
             "max_steps": len(numbers),
@@ -72,7 +89,7 @@ class Healing:
             "remove_unused_columns": False,
             "lr_scheduler_type": "linear" if is_last else "constant_with_warmup",
             "warmup_steps": warmup if warmup < 1 else min(warmup, len(numbers) // 2),
-            "save_steps": min(_MOST_SAVE_STEPS, max(_LEAST_SAVE_STEPS, math.ceil(self.steps.count / _SAVES))),
+            "save_steps": self._save_steps,
             "seed": self.steps.seed,
         }
         optimizer_settings = {"params": self._rate_groups(student, sources), "betas": (0.9, 0.95), "fused": True}
@@ -87,6 +104,8 @@ class Healing:
         trainer.teacher = self.teacher
         trainer.sources = sources
         trainer.projection = projection
+        trainer.prefix_tokens = self.prefix
+        trainer.prefix_period = self._prefix_period
 
         checkpoint = last_whole_checkpoint(folder)
         trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
@@ -97,6 +116,7 @@ class Healing:
             remove(trained_folder(folder))
             saving.rename(trained_folder(folder))
         wait_for_all()
+        return trainer.steps_taken
 
     def _rate_groups(self, student: Model, sources: Sequence[int]) -> list[dict[str, Any]]:
         """The weights that were cut learn at the full rate, and the others at a share of it."""
@@ -134,11 +154,14 @@ def heal(
     healing.train(student, range(student.config.num_hidden_layers), range(steps.count), is_last=True, folder=folder)
 
 
-def _prepare_student(student: Model) -> None:
-    """Train the layers, the final norm and DWA. The embeddings and head keep what they know of unseen tokens."""
+def _prepare_student(student: Model, trains_embeddings: bool) -> None:
+    """Train the layers, the final norm and DWA. Left alone, the embeddings keep what they know of unseen tokens."""
     body = student.base_model
     student.requires_grad_(False)
-    for module in (body.decoder_layers, body.dwa, getattr(body, student.config.family.final_norm)):
+    trained = [body.decoder_layers, body.dwa, getattr(body, student.config.family.final_norm)]
+    if trains_embeddings:
+        trained += [student.get_input_embeddings(), student.get_output_embeddings()]
+    for module in trained:
         if module is not None:
             module.requires_grad_(True)
     for module in student.modules():  # the teacher runs with no dropout, so the student must too

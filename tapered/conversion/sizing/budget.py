@@ -133,8 +133,12 @@ class Budget:
         return Kind.HIDDEN in self.kinds
 
     def narrowed(self, config: Config) -> Config:
-        """With the result's hidden size, given the source's."""
-        return halved(config) if self.halves_hidden_size else config
+        """With the result's hidden size."""
+        return halved(config) if self.halves(config) else config
+
+    def halves(self, config: Config) -> bool:
+        """Whether this model's hidden size is still to be halved."""
+        return self.halves_hidden_size and config.hidden_size == self.source.hidden_size
 
     def token_count(self, useful: int) -> int:
         """The size of the vocabulary, given that the rows have a use for this many tokens.

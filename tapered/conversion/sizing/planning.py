@@ -71,7 +71,7 @@ class Plan:
             hidden_after=target.hidden_size,
         )
 
-    def _by_source_layer(self, counts: Sequence[int]) -> list[int]:
+    def by_source_layer(self, counts: Sequence[int]) -> list[int]:
         """With a 0 for each layer that goes."""
         kept = dict(zip(self.layers or range(len(counts)), counts, strict=True))
         return [kept.get(index, 0) for index in range(len(self.source_widths))]
@@ -79,7 +79,7 @@ class Plan:
     @property
     def changes(self) -> list[int]:
         """The neurons that each of the source's layers gains, which is below 0 where it loses some."""
-        return [new - old for new, old in zip(self._by_source_layer(self.widths), self.source_widths, strict=True)]
+        return [new - old for new, old in zip(self.by_source_layer(self.widths), self.source_widths, strict=True)]
 
     @property
     def trims_vocabulary(self) -> bool:
@@ -129,14 +129,14 @@ class Plan:
         scale = _BAR_COLUMNS / max(1, *self.widths, *self.source_widths)
         heads_title = f" {'heads':>5}" if self.changes_heads else ""
         lines = [f"{'depth':>5} {'source':>7} {'width':>7}{heads_title}  # kept   + added   . removed"]
-        for index, new in enumerate(self._by_source_layer(self.widths)):
+        for index, new in enumerate(self.by_source_layer(self.widths)):
             old = self.source_widths[index]
             kept = round(min(old, new) * scale)
             if new and old:
                 kept = max(1, kept)
             changed = round(max(old, new) * scale) - kept
             bar = "#" * kept + ("+" if new > old else ".") * changed
-            heads = f" {self._by_source_layer(self.kv_heads or ())[index]:>5}" if self.changes_heads else ""
+            heads = f" {self.by_source_layer(self.kv_heads or ())[index]:>5}" if self.changes_heads else ""
             lines.append(f"{index + 1:>5} {old:>7} {new:>7}{heads}  {bar}")
         return lines
 

@@ -20,6 +20,7 @@ from ...configuration.model_shape import Kind, ModelShape
 from ...data.examples import IGNORED, Batch
 from ...devices import Compute
 from ...families.detecting.watching import Call, state_of, with_state
+from ...inference.prefix import Prefix
 from ...progress import progress
 from ...surgery.blocks import blocks_of
 from ...surgery.experts import Experts
@@ -79,8 +80,17 @@ class _Tap:
     """What a module was given and gave at the informed positions of one batch, and the gradient there."""
 
     inputs: list[torch.Tensor]
-    output: torch.Tensor
+    output: torch.Tensor | None  # only of a whole layer
     gradient: torch.Tensor
+
+
+@dataclass
+class _Seen:
+    """The same for one call, before the backward pass. The gradient is taken at `zero`."""
+
+    inputs: list[torch.Tensor]
+    output: torch.Tensor | None
+    zero: torch.Tensor
 
 
 class GradientWeighing(Weighing):
@@ -112,6 +122,7 @@ class GradientWeighing(Weighing):
         torch.manual_seed(self.seed)
         for batch in progress("Weighing layers", batches, unit="batch", leave=False):
             for index, tap in enumerate(self._tap(layers, batch)):
+                assert tap.output is not None
                 update = tap.output.float() - tap.inputs[0].float()
                 totals[index] += (tap.gradient * update).sum(-1).square().sum().cpu()
         return (totals / (2 * _scored_tokens(batches))).tolist()
@@ -156,10 +167,8 @@ class GradientWeighing(Weighing):
         ids = batch["input_ids"][:, :-1].to(self.compute.device)
         scored = batch["labels"][:, 1:].to(self.compute.device) != IGNORED
         informed = informed_positions(scored)
-        seen: dict[nn.Module, tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]] = {}
-
-        def by_token(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.detach().flatten(0, -2)[informed.flatten()]
+        calls: dict[nn.Module, list[_Seen]] = {module: [] for module in modules}  # on any prefix, and on the rows
+        counted = torch.ones(len(self.corpus.prefix), dtype=torch.bool, device=self.compute.device)
 
         def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
             is_layer = module in model.base_model.decoder_layers
@@ -167,26 +176,42 @@ class GradientWeighing(Weighing):
             state = state_of(output)
             # The gradient is taken at a zero that is added, since a layer may go on to change the output in place.
             zero = torch.zeros((), dtype=state.dtype, device=state.device).expand_as(state).requires_grad_()
-            seen[module] = ([by_token(each) for each in given], by_token(state) if is_layer else zero, zero)
+            inputs = [_by_token(each, counted) for each in given]
+            calls[module].append(_Seen(inputs, _by_token(state, counted) if is_layer else None, zero))
             return with_state(output, state + zero)
 
         with contextlib.ExitStack() as hooks, torch.enable_grad():
             for module in modules:
                 hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
             with self.compute.autocast():
-                states = run_with_states(model, ids, matched_depths(model.config.num_hidden_layers))
+                prefix = Prefix(model, self.corpus.prefix, self.compute.device)
+                masks = [counted, informed] if prefix.length else [informed]
+                counted = informed
+                states = run_with_states(model, ids, matched_depths(model.config.num_hidden_layers), prefix)
                 logits = model.head_logits(states[-1][scored]).float()
             probe = _probe_of_logits(logits)
             state_weight = self.corpus.objective.state_weight
             if state_weight:
                 probe = probe + _probe_of_states([state[informed] for state in states], state_weight * len(logits))
-            gradients = torch.autograd.grad(probe, [seen[module][2] for module in modules])
+            zeros = [call.zero for module in modules for call in calls[module]]
+            # No row reads what the last layer makes of the prefix.
+            gradients = iter(torch.autograd.grad(probe, zeros, materialize_grads=True))
 
         taps = []
-        for module, gradient in zip(modules, gradients, strict=True):
-            inputs, output, _ = seen.pop(module)
-            taps.append(_Tap(inputs, output, by_token(gradient).float()))
+        for module in modules:
+            gradient = torch.cat([_by_token(next(gradients), mask).float() for mask in masks])
+            taps.append(_joined(calls.pop(module), gradient))
         return taps
+
+
+def _by_token(tensor: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten(0, -2)[counted.flatten()]
+
+
+def _joined(calls: list[_Seen], gradient: torch.Tensor) -> _Tap:
+    inputs = [torch.cat(parts) for parts in zip(*(call.inputs for call in calls), strict=True)]
+    outputs = [call.output for call in calls if call.output is not None]
+    return _Tap(inputs, torch.cat(outputs) if outputs else None, gradient)
 
 
 def _add(block: Block[Any], statistics: list[_Statistics], tap: _Tap, share: float) -> None:

@@ -1,0 +1,194 @@
+"""Rows that ask something, with or without their answers: a task's labelled rows, and the prompts of a log."""
+
+import functools
+import hashlib
+import itertools
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from ..aliases import Config, Tokenizer
+from ..errors import TaperedError
+from .chats import Chat
+from .columns import PAIRS
+from .encoding import Encoded, RowEncoder
+from .examples import Examples
+from .reading import Reading
+from .rows import MOST_TURNS, Record, about_row, check_characters
+from .sources import Data, explained
+from .task_rows import inside_answers, special_tokens_among, stored, with_fitting_switch
+from .template_options import fixed_options
+from .tokens import check_vocabulary, token_limit
+
+_CONTEXT_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Question:
+    """The tokens that ask for one answer. The row's own `answer`, if it has one, includes the token that ends it."""
+
+    prompt: list[int]
+    answer: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a model wrote after a prompt. `end` is the text of the token at which it stopped, if it did."""
+
+    text: str
+    end: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One row. It is labelled, or else it is open until a model has `written` its answer.
+
+    Args:
+        number: Its place among all the rows that were read, from 1.
+        asked: All that comes before its last answer.
+    """
+
+    number: int
+    record: Record
+    asked: str | Chat
+    is_labelled: bool
+    written: Written | None = None
+
+    @classmethod
+    def of(cls, number: int, record: Record) -> "Request":
+        content = record.content
+        with about_row(record.number):
+            asked, is_labelled = _last_request(content) if isinstance(content, Chat) else _prompt_of(record)
+        if not is_labelled and record.columns[-1] in dict(PAIRS).values():
+            record = replace(record, columns=record.columns[:-1])
+        return cls(number, record, asked, is_labelled)
+
+    @functools.cached_property
+    def key(self) -> bytes:
+        """The same for rows that ask alike, apart from letter case and white space."""
+        asked = self.asked
+        text = asked if isinstance(asked, str) else json.dumps([asked.turns, asked.tools], default=str)
+        return hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()
+
+    @property
+    def shown(self) -> str:
+        """The prompt, or a chat's last turn before the answer."""
+        return self.asked if isinstance(self.asked, str) else self.asked.turns[-1]["content"]
+
+    def sequences(self, encoder: RowEncoder) -> list[Encoded]:
+        """To learn from, or to score. An open row has its prompt alone."""
+        if self.is_labelled:
+            return encoder.encode(self.record)
+        with about_row(self.record.number):
+            if self.written is not None:
+                end = encoder.tokenizer.convert_tokens_to_ids(self.written.end)
+                return [encoder.answered(self.asked, self.written.text, end)]
+            ids = encoder.prompt(self.asked)
+        return [Encoded(ids[: encoder.limit], [False] * min(len(ids), encoder.limit), len(ids) < encoder.limit)]
+
+    def questions(self, encoder: RowEncoder) -> list[Question]:
+        """One for each of its answers, or none if the row is too long."""
+        sequences = self.sequences(encoder)
+        if not all(sequence.is_whole for sequence in sequences):
+            return []
+        if not self.is_labelled and self.written is None:
+            return [Question(sequences[0].ids)]
+        questions = []
+        for sequence in sequences:
+            start = 0
+            for is_answer, run in itertools.groupby(sequence.is_answer):
+                stop = start + len(list(run))
+                if is_answer:
+                    questions.append(Question(sequence.ids[:start], sequence.ids[start:stop]))
+                start = stop
+        return questions
+
+
+def _last_request(chat: Chat) -> tuple[Chat, bool]:
+    *earlier, last = chat.turns
+    is_answer = last["role"] == "assistant"
+    turns = earlier if is_answer else chat.turns
+    if all(turn["role"] == "system" for turn in turns):
+        raise TaperedError("has no request. Correct or remove it.")
+    is_labelled = is_answer and (bool(last["content"].strip()) or "tool_calls" in last)
+    return Chat(turns, chat.tools, len(turns)), is_labelled
+
+
+def _prompt_of(record: Record) -> tuple[str, bool]:
+    assert not isinstance(record.content, Chat)
+    check_characters(record.content)
+    *prompts, answer = record.content if len(record.content) > 1 else [*record.content, ""]
+    if not any(prompts):
+        raise TaperedError("has no prompt. Correct or remove it.")
+    return "\n".join(filter(None, prompts)) + record.joint, bool(answer.strip())
+
+
+def text_after(prompt: list[int], tokens: list[int], tokenizer: Tokenizer) -> str:
+    """The text of `tokens` as it follows a prompt. Decoded alone, it could lose a leading space."""
+    context = prompt[-_CONTEXT_TOKENS:]
+    before = tokenizer.decode(context, clean_up_tokenization_spaces=False)
+    whole = tokenizer.decode(context + tokens, clean_up_tokenization_spaces=False)
+    return whole[len(before) :]
+
+
+def as_examples(requests: Iterable[Request], encoder: RowEncoder) -> Examples:
+    """Rows that all have answers, as tokens. A sequence's number over `MOST_TURNS` is that of its request."""
+    numbered = (enumerate(request.sequences(encoder), request.number * MOST_TURNS) for request in requests)
+    return stored(itertools.chain.from_iterable(numbered))
+
+
+def plain_requests(data: Data) -> list[Request]:
+    """All of `data`, for a model whose tokenizer is not at hand."""
+    parts = (explained(_requests_in(part, None), str(part)) for part in data.parts())
+    return [replace(request, number=number) for number, request in enumerate(itertools.chain(*parts), 1)]
+
+
+def read_requests(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> tuple[list[Request], Reading]:
+    """All of `data`, checked against the tokenizer. Rows of more than `longest` tokens are left out, with a warning."""
+    return with_fitting_switch(functools.partial(_read, config=config, longest=longest), data, tokenizer)
+
+
+def _requests_in(part: Data, tokenizer: Tokenizer | None) -> Iterator[Request]:
+    return (Request.of(record.number, record) for record in part.asking_records(tokenizer))
+
+
+def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> tuple[list[Request], Reading]:
+    reading = Reading(str(data), answers_only=True, template_options=fixed_options(tokenizer))
+    encoder = RowEncoder(tokenizer, longest)
+    limit = token_limit(data)
+    requests = []
+    answer_tokens: set[int] = set()
+    for number, (request, sequences) in enumerate(_encoded(data, encoder), 1):
+        if not all(sequence.is_whole for sequence in sequences):
+            reading.long_rows += 1
+            continue
+        requests.append(replace(request, number=number))
+        reading.note(request.record)
+        reading.rows += 1
+        reading.open_rows += not request.is_labelled
+        for sequence in sequences:
+            check_vocabulary(sequence.ids, config.vocab_size)
+            answer_tokens.update(inside_answers(sequence))
+            reading.tokens += len(sequence.ids)
+        if not reading.start:
+            reading.note_start(tokenizer.decode(sequences[0].ids))
+        if reading.tokens >= limit:
+            reading.is_stopped = True
+            break
+
+    fix = "Raise --seq-len, or shorten them." if longest < config.max_position_embeddings else "Shorten them."
+    if not requests:
+        raise TaperedError(f"Every row of {data} has more than {longest} tokens. {fix}")
+    if reading.long_rows:
+        warnings.warn(
+            f"{reading.long_rows:,} rows of {data} pass {longest} tokens, and are left out. {fix}", stacklevel=1
+        )
+    reading.special_tokens = special_tokens_among(answer_tokens, tokenizer)
+    return requests, reading
+
+
+def _encoded(data: Data, encoder: RowEncoder) -> Iterator[tuple[Request, list[Encoded]]]:
+    for part in data.parts():
+        requests = _requests_in(part, encoder.tokenizer)
+        yield from explained(((request, request.sequences(encoder)) for request in requests), str(part))

@@ -1,0 +1,121 @@
+"""The tokens with which every row starts, such as a system prompt. A model reads them once, and not once a row."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ..aliases import Config, Model
+from ..data.examples import Examples
+from ..families.configs import is_tapered, model_class
+
+SHORTEST = 16  # tokens. Fewer save less than a second call of the model costs
+
+
+def keeps_keys_and_values(config: Config, allows_windows: bool = True) -> bool:
+    """Whether all that the model remembers of earlier tokens is in a plain cache. A recurrent state is not."""
+    if not is_tapered(config) or config.family.kind == "registered" or not config.family.has_cache:
+        return False
+    if not model_class(config.family, "ForCausalLM")._supports_default_dynamic_cache():
+        return False
+    plain = {DynamicLayer, DynamicSlidingWindowLayer} if allows_windows else {DynamicLayer}
+    return {type(layer) for layer in DynamicCache(config=config).layers} <= plain
+
+
+def can_share(config: Config, longest: int) -> bool:
+    """Whether rows of up to `longest` tokens come out the same when their start is read apart."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    # LongRoPE turns all of a sequence's positions otherwise once it passes this length.
+    if rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]:
+        return False
+    return keeps_keys_and_values(config)
+
+
+def shared_prefix(rows: Examples, config: Config) -> list[int]:
+    """The start of all these rows, if this model can read it apart, and if that is worth it."""
+    shared = rows.shared_start()
+    return shared if len(shared) >= SHORTEST and can_share(config, int(rows.lengths.max())) else []
+
+
+class Prefix:
+    """One model's keys and values for `tokens`, which may be none. They carry gradients if those are on.
+
+    Args:
+        run: What to call in place of the model's body, such as a wrapper that trains it in several processes.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokens: Sequence[int],
+        device: torch.device,
+        run: Callable[..., Any] | None = None,
+    ) -> None:
+        self.length = len(tokens)
+        self._cache: Cache | None = None
+        if not self.length:
+            return
+        config = model.config
+        is_listed = config.family.kind == "listed"
+        is_plain = is_listed and keeps_keys_and_values(config, allows_windows=False)
+        self._can_pack = is_plain and config._attn_implementation == "sdpa"
+        self._cache = DynamicCache(config=config)
+        (run or model.base_model)(
+            input_ids=torch.tensor([tokens], device=device),
+            past_key_values=self._cache,
+            use_cache=True,
+            exit_depth=config.num_hidden_layers,
+            loss_watch=False,
+        )
+
+    def forget_gradients(self) -> None:
+        """So that it can be used again after a backward pass."""
+        for layer in () if self._cache is None else self._cache.layers:
+            layer.keys = layer.keys.detach()
+            layer.values = layer.values.detach()
+
+    def cache(self, rows: int) -> Cache | None:
+        """A new cache that holds the prefix for this many rows."""
+        if self._cache is None:
+            return None
+        cache = copy.copy(self._cache)
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        for layer in cache.layers:
+            layer.keys = layer.keys.expand(rows, -1, -1, -1)
+            layer.values = layer.values.expand(rows, -1, -1, -1)
+        return cache
+
+    def before(self, ids: torch.Tensor) -> dict[str, Any]:
+        """See `inputs_after`."""
+        rows, tokens = ids.shape
+        packed = self._rows_per_sequence(rows, tokens)
+        inputs = {
+            "input_ids": ids.reshape(rows // packed, packed * tokens),
+            "past_key_values": self.cache(rows // packed),
+            "use_cache": True,
+        }
+        if packed == 1:
+            return inputs
+        places = torch.arange(packed * tokens, device=ids.device)
+        owners = places // tokens
+        sees_row = (owners[:, None] == owners) & (places[:, None] >= places)
+        mask = torch.nn.functional.pad(sees_row, (self.length, 0), value=True)
+        return inputs | {"attention_mask": mask[None, None], "position_ids": (self.length + places % tokens)[None]}
+
+    def _rows_per_sequence(self, rows: int, tokens: int) -> int:
+        """Each sequence gets a copy of the prefix's keys. For single short rows, that would take most of the time."""
+        most = max(1, self.length // (2 * tokens)) if self._can_pack else 1
+        return max(count for count in range(1, most + 1) if rows % count == 0)
+
+
+def inputs_after(prefix: Prefix | None, ids: torch.Tensor) -> dict[str, Any]:
+    """The arguments of a call on `ids`, which are `(rows, tokens)` and follow any prefix.
+
+    The call may have several rows in one sequence, so reshape its states to `(rows, tokens, hidden)`.
+    """
+    if prefix is None or not prefix.length:
+        return {"input_ids": ids, "use_cache": False}
+    return prefix.before(ids)

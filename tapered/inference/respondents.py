@@ -1,0 +1,97 @@
+"""The two kinds of model whose answers `eval` compares: one in torch, and a GGUF file in llama.cpp."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..aliases import Tokenizer
+from ..checkpoint.loading import chosen_depth
+from ..data import Data, window_length
+from ..data.encoding import RowEncoder
+from ..data.requests import Request, plain_requests, read_requests
+from ..data.task_rows import DEFAULT_LENGTH
+from ..data.template_options import with_job_date, with_options
+from ..errors import TaperedError, check_count
+from .answering import Answerer, RowAnswers
+from .scored import Scored
+from .served import check_can_serve, is_gguf, served_answers
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What holds for both models of a comparison."""
+
+    seq_len: int | None
+    new_tokens: int
+    template_options: Mapping[str, Any] | None
+    trust_remote_code: bool
+
+
+class InTorch:
+    def __init__(self, subject: Scored, asking: Asking, depth: int | str | None) -> None:
+        self.subject = subject
+        self.asking = asking
+        self.tokenizer = with_job_date(with_options(subject.tokenizer, asking.template_options))
+        self.longest = window_length(asking.seq_len, subject.config, DEFAULT_LENGTH)
+        self.depth = chosen_depth(subject.config, None if depth == "all" else depth)
+
+    @property
+    def encoder(self) -> RowEncoder:
+        return RowEncoder(self.tokenizer, self.longest)
+
+    def read(self, data: Data) -> tuple[list[Request], int]:
+        """The rows, and the number that were left out as too long."""
+        requests, reading = read_requests(data, self.tokenizer, self.subject.config, self.longest)
+        reading.show()
+        self.tokenizer = with_options(self.tokenizer, reading.template_options)
+        return requests, reading.long_rows
+
+    def answers(self, requests: Sequence[Request]) -> list[RowAnswers | None]:
+        with self.subject.model(needs_exits=self.depth < self.subject.config.num_hidden_layers) as model:
+            return Answerer(model, self.encoder, self.asking.new_tokens, self.depth).answer_rows(requests, "Answering")
+
+
+class InLlamaCpp:
+    def __init__(self, file: Path, asking: Asking) -> None:
+        check_can_serve(file)
+        self.file = file
+        self.new_tokens = asking.new_tokens
+        self.longest = DEFAULT_LENGTH if asking.seq_len is None else check_count("seq_len", asking.seq_len, low=2)
+
+    def read(self, data: Data) -> tuple[list[Request], int]:
+        """The rows, and the number that were left out as too long, which only the server can tell."""
+        if data.max_tokens is not None:
+            raise TaperedError("For a GGUF file, the rows are not read as tokens. Give --samples, not --max-tokens.")
+        return plain_requests(data), 0
+
+    def answers(self, requests: Sequence[Request]) -> list[RowAnswers | None]:
+        return served_answers(self.file, requests, self.longest, self.new_tokens)
+
+
+def is_checkpoint(model: object) -> bool:
+    """Whether this names something for torch to load."""
+    return isinstance(model, str | os.PathLike) and not is_gguf(model)
+
+
+def respondent(
+    model: Any,
+    asking: Asking,
+    loading: dict[str, str | None],
+    tokenizer: Tokenizer | None = None,
+    depth: int | str | None = None,
+) -> InTorch | InLlamaCpp:
+    """Making one reads no weights."""
+    if not is_gguf(model):
+        return InTorch(Scored(model, tokenizer, loading, asking.trust_remote_code), asking, depth)
+    unusable = {
+        "depth": depth,
+        "tokenizer": tokenizer,
+        "revision": loading["revision"],
+        "subfolder": loading["subfolder"],
+    }
+    for name, value in unusable.items():
+        if value is not None:
+            raise TaperedError(f"A GGUF file is scored as llama.cpp serves it. Drop {name}.")
+    return InLlamaCpp(Path(model), asking)

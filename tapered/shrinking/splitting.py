@@ -1,0 +1,72 @@
+"""Three sets of rows with no prompt in common: to train on, to search by, and to judge the result by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..data.requests import Request
+from ..errors import TaperedError
+
+_FEWEST_PROMPTS = 16
+_FEWEST_LABELS = 100  # to judge by, where there are more prompts without. Fewer would say less than agreement does
+_USUAL_SHARE = 1 / 10  # of the prompts, for each of the two sets that are held out
+_SHARE_OF_FEW = 1 / 5
+_WANTED_ROWS = 100  # each set has this many, if the larger share allows
+_MOST_SEARCH_ROWS = 1000
+_MOST_VERDICT_ROWS = 5000
+
+
+@dataclass(frozen=True)
+class Split:
+    """With `has_labels` the held-out rows are labelled, and otherwise the source answers them."""
+
+    training: list[Request]
+    search: list[Request]
+    verdict: list[Request]
+    has_labels: bool
+
+    @classmethod
+    def of(cls, rows: Sequence[Request], held_out: Sequence[Request] | None) -> "Split":
+        """Rows are picked by their prompt's hash, so neither the seed nor their order matters."""
+        distinct = _distinct(rows if held_out is None else held_out)
+        labelled = [request for request in distinct if request.is_labelled]
+        unlabelled = [request for request in distinct if not request.is_labelled]
+        has_labels = len(labelled) >= min(_FEWEST_LABELS, len(unlabelled))
+        pool = labelled if has_labels else unlabelled
+        if len(pool) < _FEWEST_PROMPTS:
+            raise TaperedError(
+                f"{'--data' if held_out is None else '--eval-data'} has {len(pool)} different prompts, which is too "
+                f"few rows to judge a result by. Give at least {_FEWEST_PROMPTS}, and better some thousands."
+            )
+
+        count = len(pool) // 2 if held_out is not None else _held_out_count(len(pool), len(distinct))
+        search = pool[: min(count, _MOST_SEARCH_ROWS)]
+        verdict = pool[len(search) :][: _MOST_VERDICT_ROWS if held_out is not None else min(count, _MOST_VERDICT_ROWS)]
+        taken = {request.key for request in ([*search, *verdict] if held_out is None else held_out)}
+        # A label that is repeated counts again, as in any training. A prompt needs only one answer from the source.
+        usable = [request for request in rows if request.is_labelled]
+        usable += [request for request in _distinct(rows) if not request.is_labelled]
+        training = [request for request in usable if request.key not in taken]
+        if not training:
+            raise TaperedError("Every prompt of --data is in --eval-data too. Give --eval-data that is held out.")
+        return cls(training, search, verdict, has_labels)
+
+    def __str__(self) -> str:
+        basis = "the share of the source's score" if self.has_labels else "agreement with the source"
+        return (
+            f"{len(self.training):,} rows to train on, {len(self.search):,} to find the size by, and "
+            f"{len(self.verdict):,} for the verdict, which goes by {basis}."
+        )
+
+
+def _distinct(rows: Sequence[Request]) -> list[Request]:
+    """One row for each prompt, a labelled one if there is any, in the order of their hashes."""
+    first: dict[bytes, Request] = {}
+    for request in sorted(rows, key=lambda request: (request.key, not request.is_labelled)):
+        first.setdefault(request.key, request)
+    return list(first.values())
+
+
+def _held_out_count(eligible: int, total: int) -> int:
+    """Where other prompts can be trained on, up to a third of the eligible ones go to each set."""
+    usual = max(_USUAL_SHARE * total, min(_WANTED_ROWS, _SHARE_OF_FEW * total))
+    return int(min(usual, eligible / 3))
