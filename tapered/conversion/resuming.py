@@ -4,7 +4,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from ..checkpoint.output import KEEP, work_folder
+from ..checkpoint.output import KEEP, remove, work_folder
 from ..data.template_options import today
 
 _DATE_FILE = "date.txt"
@@ -28,3 +28,10 @@ def begin_job(folder: Path, date: str) -> None:
         )
     folder.mkdir(parents=True, exist_ok=True)
     (folder.parent / _DATE_FILE).write_text(date)
+
+
+def abandon_job(folder: Path) -> None:
+    """Remove the job's folder, and leave only what other jobs may still resume."""
+    remove(folder)
+    if not any(folder.parent.glob("*/")):
+        remove(folder.parent)

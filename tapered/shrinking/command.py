@@ -13,7 +13,7 @@ from ..checkpoint.output import check_output, staged, work_folder
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..conversion.processes import is_first_process, is_launched, together, wait_for_all
-from ..conversion.resuming import begin_job
+from ..conversion.resuming import abandon_job, begin_job
 from ..data import DataLike, local_paths
 from ..errors import TaperedError
 from .descent import Descent
@@ -107,6 +107,12 @@ def _search(job: Job, started: float) -> Descent:
     rows = tuning_rows(job.split)
     if rows is not None:
         model = Tuning(workshop, model, rows).run()
-    descent = Descent(workshop, Preparation(workshop, model))
+    try:
+        prepared = Preparation(workshop, model)
+    except TaperedError:  # the source cannot do this job, so there is nothing to resume
+        if is_first_process():
+            abandon_job(folder)
+        raise
+    descent = Descent(workshop, prepared)
     descent.run()
     return descent

@@ -172,6 +172,7 @@ class Descent:
         scores, leg.loss = course.score(model)
         estimate = Share(scores, self.journal.source_scores).estimate()
         leg.score = estimate.value
+        leg.is_perfect = min(scores) == 1
         leg.error = (estimate.high - estimate.low) / _ERRORS_IN_INTERVAL
         leg.other_seconds += time.monotonic() - started
         figure = "keeps" if self.job.split.has_labels else "agrees on"

@@ -18,6 +18,7 @@ class Leg:
     size: float = 1.0
     score: float | None = None  # on the search rows, in the terms of `--keep`
     error: float = 0.0  # about one standard error of that
+    is_perfect: bool = False  # it has every search row right
     loss: float = 0.0  # in nats for each token of those rows' answers
     tokens: int = 0
     step_seconds: float = 0.0

@@ -76,7 +76,8 @@ class Search:
         last = legs[-1] if legs else None
         left = [rung for rung in self.ladder.rungs if last is None or rung < last.rung]
         affordable = self.affordable(last)
-        share = affordable / (2 * len(left))
+        spent = sum(leg.steps for leg in legs)
+        share = (affordable - spent) / (2 * max(1, len(left) - 1))
         parent = len(legs) - 1 if legs else None
         if len(left) == 1 or share < _SHORTEST_LEG * self.first_steps:
             return Leg(left[-1], parent, self._steps(2 * self.first_steps, affordable), is_final=True)
@@ -116,7 +117,7 @@ class Search:
         # The smaller model will hardly need fewer steps than this one did.
         if self.affordable(last) < sum(leg.steps for leg in at_size):
             return None
-        return Leg(rung, len(legs) - 1, self.first_steps)
+        return Leg(rung, len(legs) - 1, self._at_least_one(self.affordable(last)))
 
     def _settle(self, legs: Sequence[Leg]) -> Leg | Ending:
         best = self.best(legs)
@@ -132,7 +133,7 @@ def _at_size(legs: Sequence[Leg], like: Leg) -> list[Leg]:
 def _pays(at_size: Sequence[Leg]) -> bool:
     """Whether one more leg is worth its time, to judge by the last."""
     *earlier, last = at_size
-    if len(at_size) >= _MOST_LEGS or last.loss < _LEAST_LOSS_NATS:
+    if len(at_size) >= _MOST_LEGS or (last.is_perfect and (last.is_final or last.loss < _LEAST_LOSS_NATS)):
         return False
     if not earlier:
         return True

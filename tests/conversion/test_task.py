@@ -188,10 +188,10 @@ def test_a_kill_at_any_step_resumes_to_the_same_weights(more, tuned, rows_file, 
 
         return call
 
-    monkeypatch.setattr(Loop, "_cut", interruptible(Loop._cut))
+    monkeypatch.setattr(Loop, "cut", interruptible(Loop.cut))
     monkeypatch.setattr(HealingTrainer, "training_step", interruptible(HealingTrainer.training_step))
     statuses = [commands.attempt("convert", tuned, tmp_path / "out", *options).status for _ in range(6)]
-    assert statuses == [130] * 5 + [0] and {events[index] for index in kills} == {"_cut", "training_step"}
+    assert statuses == [130] * 5 + [0] and {events[index] for index in kills} == {"cut", "training_step"}
     assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 

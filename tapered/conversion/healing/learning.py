@@ -101,9 +101,9 @@ class HealingTrainer(TaperedTrainer):
             return torch.stack([last_states[0][scored], *exits])
 
         if self._prefix is None:
-            self._prefix = Prefix(
-                self.model, self.prefix_tokens, ids.device, functools.partial(model, logits_to_keep=1)
-            )
+            run = functools.partial(model, logits_to_keep=1)
+            with torch.set_grad_enabled(not self.is_fsdp_enabled):  # FSDP frees a layer after one call's gradients
+                self._prefix = Prefix(self.model, self.prefix_tokens, ids.device, run)
         inputs = inputs_after(self._prefix, ids)
         self._prefix.forget_gradients()  # they reach the weights through these inputs, and can do so only once
         with self.model.get_output_embeddings().register_forward_pre_hook(only_scored):
