@@ -22,7 +22,7 @@ from .repository import HUB_NAME, Repository, read_json
 
 _VERSION = 1
 _UNRECORDED = re.compile(r"(eval_)?data|run_name|project|(hub|trackio)_\w+|\w+_dir")
-_SWITCHED_OFF = {"vary_rows": ["--no-vary-rows"], "drop_system_prompt": []}
+_SWITCHED_OFF = {"tune": ["--no-tune"], "vary_rows": ["--no-vary-rows"], "drop_system_prompt": []}
 _DATA_FLAGS = {
     "data": {
         "names": "--data",

@@ -34,6 +34,7 @@ JOB = ".job.json"  # marks a folder as a training run's
 KEEP = "resume"  # a work folder that holds a folder of this name outlives a failure
 _WHOLE = "finished"  # and so does one that holds a whole result, under this name
 _WHOLE_JOB = "finished.json"  # what was asked of the run that left it
+_STILL_WANTED = "wanted"
 _INNER_WORK = ".tapered.partial"
 
 
@@ -103,7 +104,7 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False, job: dict[str, 
         if (work / _WHOLE).exists():
             is_same_job = (work / _WHOLE_JOB).is_file() and (work / _WHOLE_JOB).read_text() == asked
             _move_in(work / _WHOLE, out)
-            remove(work / KEEP)
+            _forget_work(work)
             if not is_same_job and (is_resumed or not overwrite):
                 raise TaperedError(
                     f"An earlier run with other options had finished, and its result is now in {out}. "
@@ -125,7 +126,7 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False, job: dict[str, 
         except OSError as error:
             fix = f"It is safe in {work / _WHOLE}, and the same command will finish the move."
             raise TaperedError(f"Cannot move the result to {out}: {error.strerror}. {fix}") from error
-        remove(work / KEEP)
+        _forget_work(work)
     finally:
         with contextlib.suppress(OSError):  # a failure's traceback can hold files open. The next run clears them
             _clear(work)
@@ -136,6 +137,16 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False, job: dict[str, 
                 work.rmdir()
                 for parent in itertools.takewhile(lambda parent: not _holds_anything(parent), new_parents):
                     parent.rmdir()
+
+
+def keep_work(out: Path) -> None:
+    """Within `staged`, let what a run could resume from outlive its success, this once."""
+    (work_folder(out) / KEEP / _STILL_WANTED).touch()
+
+
+def _forget_work(work: Path) -> None:
+    is_wanted = (work / KEEP / _STILL_WANTED).exists()
+    remove(work / KEEP / _STILL_WANTED if is_wanted else work / KEEP)
 
 
 def _move_in(result: Path, out: Path) -> None:

@@ -154,6 +154,8 @@ def _add_shrink(commands: Commands) -> None:
     add("--heal-tokens", type=_whole, metavar="N", help="heal on at most N tokens in all")
     add("--drop-system-prompt", action="store_true", help="the result learns to answer without the system prompt")
     _add_answering(parser)
+    tuning = "tune MODEL first, if labelled rows show that it scores less than a half (default: on)"
+    add("--tune", action=argparse.BooleanOptionalAction, help=tuning)
     add("--tuned-to", metavar="FOLDER", help="if MODEL has to be tuned first, save that full-size model too")
     add("--cut", metavar="KINDS", help="what may go, as in convert (default: all)")
     add("--schedule", choices=("measured", "uniform"), help="uniform gives every layer one shape (default: measured)")

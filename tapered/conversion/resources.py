@@ -17,9 +17,18 @@ from .sizing.planning import Plan
 
 
 def check_resources(
-    source: Config, target: Config, options: Options, tokens: int, device: torch.device, out: Path | None
+    source: Config,
+    target: Config,
+    options: Options,
+    tokens: int,
+    device: torch.device,
+    out: Path | None,
+    fix_for_size: str | None = None,
 ) -> None:
-    """The estimates are lower bounds, so that nothing which would have fitted is refused."""
+    """The estimates are lower bounds, so that nothing which would have fitted is refused.
+
+    `fix_for_size` replaces the advice for a model that is too large to hold whole.
+    """
     model = empty_model(target)
     itemsize = (source.dtype or torch.float32).itemsize
     parameters = count_parameters(model)
@@ -37,7 +46,7 @@ def check_resources(
         needed = parameters * (2 * itemsize + 16 if options.heal_tokens else itemsize)
         require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")
     if by_gradients:
-        fix = "Cut only MLPs, on running text, which goes a layer at a time."
+        fix = fix_for_size or "Cut only MLPs, on running text, which goes a layer at a time."
         require_memory("The source, in float32,", 4 * whole, device, fix)
         require_memory("The neurons' statistics", 4 * _statistics_size(source), CPU, fix)
     cut = [old for old, change in zip(source.widths, Plan.between(source, target).changes, strict=True) if change < 0]
@@ -49,7 +58,9 @@ def check_resources(
         # In float32: the teacher, and the student with its gradients and two Adam moments, which FSDP shares out.
         student = parameters + (whole - parameters) // 3 if by_gradients else parameters  # in its first round
         needed = 4 * whole + 16 * student // process_count()
-        require_memory("Healing", needed, device, "Drop --heal-tokens, and train the result with --lora.")
+        require_memory(
+            "Healing", needed, device, fix_for_size or "Drop --heal-tokens, and train the result with --lora."
+        )
 
 
 def _statistics_size(source: Config) -> int:

@@ -34,7 +34,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Written:
-    """What a model wrote after a prompt. `end` is the text of the token at which it stopped, if it did."""
+    """What a model wrote after a prompt. `end` is the token at which it stopped, or `None` if it did not."""
 
     text: str
     end: str | None = None
@@ -65,11 +65,32 @@ class Request:
         return cls(number, record, asked, is_labelled)
 
     @functools.cached_property
+    def keys(self) -> list[bytes]:
+        """One for all that precedes each of its answers. Letter case and white space make no difference."""
+        digest = hashlib.sha256()
+        if isinstance(self.asked, str):
+            digest.update(_plainly(self.asked).encode())
+            return [digest.digest()]
+        digest.update(json.dumps(self.asked.tools, default=str).encode())
+        keys = []
+        for turn in self.asked.turns:
+            if turn["role"] == "assistant":
+                keys.append(digest.digest())
+            told = [turn["role"], _plainly(turn["content"]), turn.get("tool_calls")]
+            digest.update(json.dumps(told, default=str).encode())
+        return [*keys, digest.digest()]
+
+    @property
     def key(self) -> bytes:
-        """The same for rows that ask alike, apart from letter case and white space."""
-        asked = self.asked
-        text = asked if isinstance(asked, str) else json.dumps([asked.turns, asked.tools], default=str)
-        return hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()
+        """The same for rows whose last answers are asked for alike."""
+        return self.keys[-1]
+
+    def with_last_answer_only(self) -> "Request":
+        """A chat's earlier answers are then part of its prompt."""
+        chat = self.record.content
+        if not isinstance(chat, Chat) or len(chat.answers()) < 2:
+            return self
+        return replace(self, record=replace(self.record, content=replace(chat, given=chat.answers()[-1])))
 
     @property
     def shown(self) -> str:
@@ -105,6 +126,10 @@ class Request:
         return questions
 
 
+def _plainly(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def _last_request(chat: Chat) -> tuple[Chat, bool]:
     *earlier, last = chat.turns
     is_answer = last["role"] == "assistant"
@@ -130,6 +155,11 @@ def text_after(prompt: list[int], tokens: list[int], tokenizer: Tokenizer) -> st
     before = tokenizer.decode(context, clean_up_tokenization_spaces=False)
     whole = tokenizer.decode(context + tokens, clean_up_tokenization_spaces=False)
     return whole[len(before) :]
+
+
+def expected_texts(questions: Iterable[Question], tokenizer: Tokenizer) -> list[str]:
+    """The row's own answers to these, if it has any."""
+    return [text_after(each.prompt, each.answer[:-1], tokenizer) for each in questions if each.answer]
 
 
 def as_examples(requests: Iterable[Request], encoder: RowEncoder) -> Examples:

@@ -14,11 +14,11 @@ from ..aliases import Model
 from ..data.chats import Chat
 from ..data.encoding import RowEncoder
 from ..data.examples import common_start, stop_tokens
-from ..data.requests import Question, Request, Written, text_after
-from ..families.configs import is_tapered
+from ..data.requests import Question, Request, Written, expected_texts, text_after
 from ..progress import progress
 from .exact_match import steering_settings
-from .prefix import SHORTEST, Prefix, can_share, keeps_keys_and_values
+from .metrics import Metric
+from .prefix import SHORTEST, Prefix, can_share, generation_arguments, keeps_keys_and_values
 
 DEFAULT_NEW_TOKENS = 256
 _MOST_TOKENS_PER_TOKEN = 2  # an answer always has room for this many times the tokens of the expected one
@@ -39,6 +39,17 @@ class RowAnswers:
     def texts(self) -> list[str]:
         return [each.text for each in self.written]
 
+    @property
+    def have_ended(self) -> bool:
+        return all(each.end is not None for each in self.written)
+
+    def score(self, metric: Metric, expected: Sequence[str]) -> float:
+        """An answer that never ends is of no use, however it starts."""
+        return metric.of_row(self.texts, expected) if self.have_ended else 0.0
+
+    def agreement(self, metric: Metric, other: "RowAnswers") -> float:
+        return metric.of_row(self.texts, other.texts) if self.have_ended == other.have_ended else 0.0
+
 
 class _LeaveStragglers(StoppingCriteria):
     """Stops a batch once nearly all of its rows have ended, since `generate` keeps running those too."""
@@ -46,11 +57,12 @@ class _LeaveStragglers(StoppingCriteria):
     def __init__(self, start: int, ends: Sequence[int]) -> None:
         self.start = start
         self.ends = torch.tensor(ends)
+        self.has_stopped = False
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
         has_ended = torch.isin(input_ids[:, self.start :].cpu(), self.ends).any(1)
-        are_few_left = bool((~has_ended).sum() <= len(input_ids) // _ONE_STRAGGLER_IN)
-        return torch.full((len(input_ids),), are_few_left, device=input_ids.device)
+        self.has_stopped = bool((~has_ended).sum() <= len(input_ids) // _ONE_STRAGGLER_IN)
+        return torch.full((len(input_ids),), self.has_stopped, device=input_ids.device)
 
 
 class Answerer:
@@ -86,7 +98,7 @@ class Answerer:
             written = iter(self._answers(questions, bar.update))
         rows: list[RowAnswers | None] = []
         for asked in by_row:
-            expected = [text_after(one.prompt, one.answer[:-1], self.tokenizer) for one in asked if one.answer]
+            expected = expected_texts(asked, self.tokenizer)
             answers = RowAnswers(list(itertools.islice(written, len(asked))), expected or None)
             rows.append(answers if asked else None)
         return rows
@@ -162,6 +174,7 @@ class Answerer:
             mask.append([1] * prefix.length + [0] * padding + [1] * len(own))
 
         room = min(max(map(self._room, questions)), self._positions - length)
+        leaving = _LeaveStragglers(length, self._ends)
         sequences = self.model.generate(
             torch.tensor(ids, device=self.model.device),
             attention_mask=torch.tensor(mask, device=self.model.device),
@@ -170,31 +183,28 @@ class Answerer:
             num_return_sequences=1,
             return_dict_in_generate=False,
             max_length=None,
+            max_time=None,
             max_new_tokens=room,
             eos_token_id=self._ends,
             pad_token_id=self._ends[0],
-            stopping_criteria=[_LeaveStragglers(length, self._ends)],
+            stopping_criteria=[leaving],
             tokenizer=self.tokenizer if self._stop_strings else None,
-            **self._own_arguments(prefix, len(questions)),
+            **generation_arguments(self.model, self.depth, prefix, len(questions)),
         )
-        pairs = zip(questions, sequences[:, length:].tolist(), strict=True)
-        return [self._written(question, tokens[: self._room(question)], room) for question, tokens in pairs]
+        answers: list[Written | None] = []
+        for question, tokens in zip(questions, sequences[:, length:].tolist(), strict=True):
+            written = self._written(question, tokens[: self._room(question)])
+            is_left = written.end is None and len(tokens) < min(room, self._room(question))
+            if is_left and not leaving.has_stopped:  # a stop string that began in the prompt has ended it
+                written = Written(written.text, self.tokenizer.convert_ids_to_tokens(self._ends[0]))
+            answers.append(None if is_left and leaving.has_stopped else written)
+        return answers
 
-    def _own_arguments(self, prefix: Prefix, rows: int) -> dict[str, Any]:
-        if not is_tapered(self.model.config):
-            return {}
-        arguments: dict[str, Any] = {"exit_depth": self.depth}
-        if keeps_keys_and_values(self.model.config):
-            arguments |= {"use_cache": True, "cache_implementation": None}
-        if prefix.length:
-            arguments[self.model.cache_name] = prefix.cache(rows)
-        return arguments
-
-    def _written(self, question: Question, tokens: list[int], room: int) -> Written | None:
+    def _written(self, question: Question, tokens: list[int]) -> Written:
         answer = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
         text = text_after(question.prompt, answer, self.tokenizer)
         if len(answer) < len(tokens):
             return Written(text, self.tokenizer.convert_ids_to_tokens(tokens[len(answer)]))
         if any(stop in text for stop in self._stop_strings):
             return Written(text, self.tokenizer.convert_ids_to_tokens(self._ends[0]))
-        return Written(text) if len(tokens) >= min(room, self._room(question)) else None
+        return Written(text)

@@ -60,7 +60,7 @@ class Comparison:
             if theirs is not None:
                 fields["other_answer"] = theirs.texts
                 fields["other_score"] = _score(theirs, metric)
-                fields["agreement"] = metric.of_row(ours.texts, theirs.texts)
+                fields["agreement"] = ours.agreement(metric, theirs)
             rows.append(ComparedRow(request.number, request.shown, ours.texts, ours.expected, **fields))
         if not rows:
             raise TaperedError("Every row is too long to be answered. Give shorter rows, or more --seq-len.")
@@ -94,7 +94,8 @@ class Comparison:
     @property
     def changed(self) -> list[ComparedRow]:
         """The rows that the two models answer differently, by the metric."""
-        return [row for row in self.rows if row.agreement is not None and row.agreement < 1]
+        differing = [row for row in self.rows if row.answer != row.other_answer]
+        return [row for row in differing if row.agreement is not None and row.agreement < 1]
 
     def write(self, path: Path) -> None:
         """As JSON lines. The file appears only when it is whole."""
@@ -108,4 +109,4 @@ class Comparison:
 
 
 def _score(answers: RowAnswers, metric: Metric) -> float | None:
-    return None if answers.expected is None else metric.of_row(answers.texts, answers.expected)
+    return None if answers.expected is None else answers.score(metric, answers.expected)

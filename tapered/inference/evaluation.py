@@ -29,7 +29,7 @@ from .exact_match import AnswerScores, score_answers
 from .losses import aulb, exit_losses, perplexity
 from .metrics import Metric, Scorer
 from .report import DepthScore, Evaluation
-from .respondents import Asking, InTorch, is_checkpoint, respondent
+from .respondents import Asking, InTorch, is_checkpoint, read_for, respondent
 from .scored import Scored
 from .served import is_gguf
 
@@ -92,7 +92,7 @@ def evaluate(
     compute = {"device": device, "dtype": dtype} if is_checkpoint(against) else {}
     theirs = None if against is None else respondent(against, settings, dict.fromkeys(loading) | compute)
 
-    all_requests, too_long = ours.read(Data.of(data))
+    all_requests, too_long = read_for(ours, theirs, Data.of(data))
     requests = [all_requests[index] for index in evenly_spaced(len(all_requests), samples)]
     if theirs is None and path is None and not any(request.is_labelled for request in requests):
         raise TaperedError("These rows have no answers to score by. Give --against MODEL, or --answers-to FILE.")

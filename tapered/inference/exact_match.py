@@ -13,10 +13,9 @@ from transformers import GenerationConfig
 from ..aliases import Model, Tokenizer
 from ..data.examples import IGNORED, Batch, Examples, stop_tokens
 from ..errors import TaperedError
-from ..families.configs import is_tapered
 from ..progress import progress
 from .losses import score_labels
-from .prefix import Prefix, shared_prefix
+from .prefix import Prefix, generation_arguments, shared_prefix
 from .streaming import inputs_on
 
 _BATCH_TOKENS = 1024
@@ -87,10 +86,10 @@ def score_answers(
 ) -> AnswerScores:
     """The loss at each of `depths`, and exact match at `depth`, which is one of them."""
     require_whole_row(rows)
-    judge = _Judge(model, tokenizer, depth, device)
     totals = dict.fromkeys(depths, 0.0)
     tokens = 0
     prefix = Prefix(model, shared_prefix(rows, model.config), device)
+    judge = _Judge(model, tokenizer, depth, device, prefix)
     own_parts = rows.without_first(prefix.length)
     for group in progress("Scoring answers", own_parts.batches(_BATCH_TOKENS), unit="batch", leave=False):
         batch = own_parts.batch(group)
@@ -138,7 +137,8 @@ class _Judge:
     gave the loss settles nearly every row. Where the settings steer generation, it is really run.
     """
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, depth: int, device: torch.device) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, depth: int, device: torch.device, prefix: Prefix) -> None:
+        self.prefix = prefix
         self.model = model
         self.tokenizer = tokenizer
         self.depth = depth
@@ -171,7 +171,7 @@ class _Judge:
         length = prompts.shape[1]
         ends = self.ends | {questions[0].answer[-1]}
         longest = _MOST_TOKENS_PER_TOKEN * max(len(question.answer) for question in questions)
-        depth = {"exit_depth": self.depth} if is_tapered(self.model.config) else {}
+        own = generation_arguments(self.model, self.depth, self.prefix, len(questions))
         with inputs_on(self.model, self.device):
             sequences = self.model.generate(
                 prompts,
@@ -185,7 +185,7 @@ class _Judge:
                 eos_token_id=sorted(ends),
                 pad_token_id=questions[0].answer[-1],
                 tokenizer=self.tokenizer,
-                **depth,
+                **own,
             )
         for question, written in zip(questions, sequences[:, length:].tolist(), strict=True):
             answer = list(itertools.takewhile(lambda token: token not in ends, written))

@@ -119,3 +119,15 @@ def inputs_after(prefix: Prefix | None, ids: torch.Tensor) -> dict[str, Any]:
     if prefix is None or not prefix.length:
         return {"input_ids": ids, "use_cache": False}
     return prefix.before(ids)
+
+
+def generation_arguments(model: Model, depth: int | None, prefix: Prefix, rows: int) -> dict[str, Any]:
+    """What `generate` needs to use this exit, and to read only what follows the prefix in this many whole prompts."""
+    if not is_tapered(model.config):
+        return {}
+    arguments: dict[str, Any] = {"exit_depth": depth}
+    if keeps_keys_and_values(model.config):
+        arguments |= {"use_cache": True, "cache_implementation": None}
+    if prefix.length:
+        arguments[model.cache_name] = prefix.cache(rows)
+    return arguments

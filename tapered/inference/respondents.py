@@ -12,7 +12,7 @@ from ..data import Data, window_length
 from ..data.encoding import RowEncoder
 from ..data.requests import Request, plain_requests, read_requests
 from ..data.task_rows import DEFAULT_LENGTH
-from ..data.template_options import with_job_date, with_options
+from ..data.template_options import REASONING_SWITCHES, fixed_options, reads, with_job_date, with_options
 from ..errors import TaperedError, check_count
 from .answering import Answerer, RowAnswers
 from .scored import Scored
@@ -48,6 +48,12 @@ class InTorch:
         self.tokenizer = with_options(self.tokenizer, reading.template_options)
         return requests, reading.long_rows
 
+    def reason_as(self, other: "InTorch") -> None:
+        """Take the other's switch for reasoning, if that is fixed and this one's is not."""
+        unset = [name for name in REASONING_SWITCHES if name not in fixed_options(self.tokenizer)]
+        switches = {name: value for name, value in fixed_options(other.tokenizer).items() if name in unset}
+        self.tokenizer = with_options(self.tokenizer, {k: v for k, v in switches.items() if reads(self.tokenizer, k)})
+
     def answers(self, requests: Sequence[Request]) -> list[RowAnswers | None]:
         with self.subject.model(needs_exits=self.depth < self.subject.config.num_hidden_layers) as model:
             return Answerer(model, self.encoder, self.asking.new_tokens, self.depth).answer_rows(requests, "Answering")
@@ -70,6 +76,18 @@ class InLlamaCpp:
         return served_answers(self.file, requests, self.longest, self.new_tokens)
 
 
+def read_for(ours: InTorch | InLlamaCpp, theirs: InTorch | InLlamaCpp | None, data: Data) -> tuple[list[Request], int]:
+    """The rows, and the number that were too long. Reading them may settle how a template is to reason."""
+    if not isinstance(theirs, InTorch):
+        return ours.read(data)
+    if not isinstance(ours, InTorch):
+        return theirs.read(data)
+    ours.reason_as(theirs)
+    rows = ours.read(data)
+    theirs.reason_as(ours)
+    return rows
+
+
 def is_checkpoint(model: object) -> bool:
     """Whether this names something for torch to load."""
     return isinstance(model, str | os.PathLike) and not is_gguf(model)
@@ -87,6 +105,7 @@ def respondent(
         return InTorch(Scored(model, tokenizer, loading, asking.trust_remote_code), asking, depth)
     unusable = {
         "depth": depth,
+        "template_options": asking.template_options,
         "tokenizer": tokenizer,
         "revision": loading["revision"],
         "subfolder": loading["subfolder"],

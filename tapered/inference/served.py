@@ -1,6 +1,7 @@
 """The answers of a GGUF file, from a `llama-server` that runs on this machine for the length of the job."""
 
 import contextlib
+import http.client
 import json
 import shutil
 import socket
@@ -22,7 +23,7 @@ from transformers import PreTrainedTokenizerFast
 from ..data.chats import Chat
 from ..data.requests import Request, Written
 from ..data.templates import ChatTemplate
-from ..errors import TaperedError
+from ..errors import TaperedError, first_line
 from ..progress import progress
 from .answering import RowAnswers
 
@@ -31,6 +32,7 @@ _HOST = "127.0.0.1"
 _SLOTS = 16  # rows at once, since a batch makes far better use of the hardware
 _TEMPLATE_TOKENS = 1024  # room for what a template adds to a chat
 _POLL_SECONDS = 0.1
+_LONGEST_WAIT_SECONDS = 3600
 
 
 def is_gguf(name: object) -> bool:
@@ -48,10 +50,12 @@ def served_answers(file: Path, requests: Sequence[Request], longest: int, new_to
     """The greedy answers, with the file's own template and tokenizer. `None` for a row that is too long."""
     most_bytes = max(len(repr(request.record.content).encode()) for request in requests)  # a token has at least one
     context = min(longest, most_bytes + _TEMPLATE_TOKENS) + new_tokens
-    with _running(file, context) as server, ThreadPoolExecutor(_SLOTS) as pool:
+    with ThreadPoolExecutor(_SLOTS) as pool, _running(file, context) as server:  # which stops first, and frees the pool
         try:
             answers = pool.map(lambda request: server.answer_row(request, new_tokens), requests)
             return list(progress(f"Asking {file.name}", answers, total=len(requests), unit="row", leave=False))
+        except (OSError, http.client.HTTPException) as error:
+            raise TaperedError(f"{_PROGRAM} stopped answering: {first_line(error)} Check the free memory.") from error
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -64,7 +68,7 @@ class _Server:
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.address + path, data, {"Content-Type": "application/json"})
-        with self._opener.open(request) as response:
+        with self._opener.open(request, timeout=_LONGEST_WAIT_SECONDS) as response:
             return json.load(response)
 
     def answer_row(self, request: Request, new_tokens: int) -> RowAnswers | None:
@@ -98,7 +102,7 @@ class _Server:
                 raise
             # So it fails on an answer that is not valid UTF-8. A client would get this too, so it counts as wrong.
             return Written(f"[{_PROGRAM} failed: {json.load(error)['error']['message']:.200}]")
-        return Written(reply["content"])
+        return Written(reply["content"], None if reply["stop_type"] == "limit" else "")
 
     def _expected(self, chat: Chat, index: int) -> str:
         turn = chat.turns[index]

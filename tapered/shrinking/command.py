@@ -23,7 +23,7 @@ from .preparing import Preparation
 from .report import ShrinkReport
 from .tuning import Tuning, tuning_rows
 from .workshop import Workshop
-from .writing import write_result, write_tuned
+from .writing import has_written_tuned, write_result, write_tuned
 
 
 def shrink(
@@ -81,7 +81,7 @@ def shrink(
 
 
 def _checked_beside(folder: Path, other: Name, inputs: list[Path], overwrite: bool) -> Path:
-    path = check_output(other, inputs, overwrite)
+    path = check_output(other, inputs, overwrite or has_written_tuned(folder, Path(other).resolve()))
     if path.is_relative_to(folder) or folder.is_relative_to(path):
         raise TaperedError("The result and the tuned model would be in one folder. Give --tuned-to another.")
     return path
@@ -105,12 +105,13 @@ def _search(job: Job, started: float) -> Descent:
         begin_job(folder, job.date)
     workshop = Workshop(job, folder, started)
     rows = tuning_rows(job.split)
-    if rows is not None:
+    if rows is not None and job.options.tune:
         model = Tuning(workshop, model, rows).run()
     try:
         prepared = Preparation(workshop, model)
-    except TaperedError:  # the source cannot do this job, so there is nothing to resume
-        if is_first_process():
+    except TaperedError:
+        has_work = bool(workshop.journal.tunings or workshop.journal.verdict_seconds)
+        if is_first_process() and not has_work:
             abandon_job(folder)
         raise
     descent = Descent(workshop, prepared)

@@ -22,7 +22,7 @@ from ..conversion.sizing.goals import ParameterCount
 from ..conversion.weighing.by_gradients import GradientWeighing
 from ..data.encoding import RowEncoder
 from ..data.examples import IGNORED
-from ..data.requests import Request, as_examples
+from ..data.requests import Request, as_examples, expected_texts
 from ..data.rows import MOST_TURNS
 from ..data.task_rows import special_tokens_among
 from ..devices import Compute
@@ -93,6 +93,8 @@ class Course:
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
+        if not self.task.objective.needs_source:  # then it is never run, and needs no copy on the device
+            return Teacher(self.source, self.task.objective)
         compute = self.setting.compute
         return Teacher.of(self.source, self.task.objective, compute, True, self.teacher_prefix, self.tokens)
 
@@ -142,14 +144,20 @@ class Course:
             exact = set(numbers[is_right].tolist()) - set(numbers[~is_right].tolist())
             scores = {request.number: float(request.number in exact) for request in self.search}
             if not metric.is_exact:
+                scores |= {each.number: self._best_score(each) for each in self.search if each.number in exact}
                 scores |= self._written_scores(model, [each for each in self.search if each.number not in exact])
         return list(scores.values()), found.losses[depth]
+
+    def _best_score(self, request: Request) -> float:
+        """That of the very answer that is expected, which a user's metric may still find fault with."""
+        expected = expected_texts(request.questions(self.encoder), self.encoder.tokenizer)
+        return self.setting.metric.of_row(expected, expected)
 
     def _written_scores(self, model: Model, requests: Sequence[Request]) -> dict[int, float]:
         # An answer gets twice the room of the expected one and no more, since a poor model may never stop.
         answers = Answerer(model, self.encoder, new_tokens=1).answer_rows(requests)
         return {
-            request.number: self.setting.metric.of_row(row.texts, row.expected)
+            request.number: row.score(self.setting.metric, row.expected)
             for request, row in zip(requests, answers, strict=True)
             if row is not None and row.expected is not None
         }

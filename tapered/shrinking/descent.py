@@ -39,6 +39,7 @@ class Descent:
         self.prepared = prepared
         self.source = prepared.source
         self._course: Course | None = None
+        self._scoring_seconds = self.journal.verdict_seconds
         self._tokens_by_size: dict[float, list[int] | None] = {}
         steps = prepared.course.steps
         self._step_tokens = steps.tokens_per_step
@@ -50,13 +51,15 @@ class Descent:
 
     def run(self) -> None:
         """Every process calls this."""
+        self.journal.ending = None  # an earlier run's limits may have been tighter
         while True:
             self.workshop.lead(self._advance)
             if self.journal.ending is not None:
                 return
             leg = self.journal.legs[-1]
             course = self.course(leg.rung)
-            self.workshop.train(leg, _name(len(self.journal.legs) - 1), course, course.healing())
+            seconds = self.workshop.limits.seconds_to_heal(leg) - self._scoring_seconds
+            self.workshop.train(leg, _name(len(self.journal.legs) - 1), course, course.healing(), seconds)
 
     def result(self) -> tuple[Model, list[int], Course]:
         """The best model as it is to be saved, the source's layers that it has, and the course of its vocabulary."""
@@ -129,8 +132,6 @@ class Descent:
 
     def _advance(self) -> None:
         legs = self.journal.legs
-        if self.journal.ending is not None:
-            return
         if legs and legs[-1].score is None:
             if not self.workshop.is_trained(_name(len(legs) - 1)):
                 return
@@ -159,7 +160,6 @@ class Descent:
         self.workshop.place(start, _name(len(legs)))
         leg.size = total_parameters(start.model.config) / total_parameters(self.source.config)
         leg.first_step = legs[-1].first_step + legs[-1].steps if legs else 0
-        leg.tokens = round(leg.steps * course.steps.tokens_per_step)
         leg.other_seconds = time.monotonic() - started
         legs.append(leg)
 
@@ -174,7 +174,9 @@ class Descent:
         leg.score = estimate.value
         leg.is_perfect = min(scores) == 1
         leg.error = (estimate.high - estimate.low) / _ERRORS_IN_INTERVAL
-        leg.other_seconds += time.monotonic() - started
+        self._scoring_seconds = time.monotonic() - started
+        leg.other_seconds += self._scoring_seconds
+        leg.tokens = round(leg.steps * course.steps.tokens_per_step)
         figure = "keeps" if self.job.split.has_labels else "agrees on"
         verdict = "enough" if self.search.passes(leg) else f"below {self.search.aim(leg):.3f}"
         self.workshop.say(

@@ -19,7 +19,7 @@ from ..data.encoding import RowEncoder
 from ..data.requests import Request, read_requests
 from ..data.system_prompts import without_system_prompt
 from ..data.task_rows import DEFAULT_LENGTH
-from ..data.template_options import with_job_date, with_options
+from ..data.template_options import fixed_options, with_job_date, with_options
 from ..devices import Compute
 from ..errors import TaperedError
 from ..inference.metrics import Metric
@@ -32,6 +32,7 @@ from .splitting import Split
 
 _ROOM_TO_GROW = 2  # with a trimmed vocabulary, a row may be this many times the longest that was asked for
 _CALIBRATION_TOKENS = 8192
+_TOO_LARGE = "Use a larger device, or several with `accelerate launch --use_fsdp`."
 _LIMITS = ("minutes", "heal_tokens")  # which a resumed run may change
 
 
@@ -49,7 +50,9 @@ class Job:
         self.ladder = Ladder(options, config, source.tokenizer, source.tokenizer_files)
         first_budget = self.ladder.budget(self.ladder.rungs[0])
         first_options = replace(options.conversion_to(first_budget.size), heal_tokens=1)
-        check_resources(config, first_budget.sketch(), first_options, _CALIBRATION_TOKENS, compute.device, out)
+        check_resources(
+            config, first_budget.sketch(), first_options, _CALIBRATION_TOKENS, compute.device, out, _TOO_LARGE
+        )
 
         self.date = job_date(out)
         self.tokenizer = with_job_date(with_options(source.tokenizer, options.template_options), self.date)
@@ -57,8 +60,9 @@ class Job:
             raise TaperedError("The tokenizer has no end token to close an answer with. Set its eos_token.")
         self._longest = window_length(options.seq_len, config, DEFAULT_LENGTH)
         self.readings: dict[str, Reading] = {}
-        rows = self._read("data", data, first_number=0)
-        held_out = None if options.eval_data is None else self._read("eval_data", options.eval_data, rows[-1].number)
+        rows = self._read("data", data)
+        held_out = None if options.eval_data is None else self._read("eval_data", options.eval_data)
+        self.readings["data"].template_options = fixed_options(self.tokenizer)  # either file may have settled one
         if options.drop_system_prompt:
             check_one_system_prompt([*rows, *(held_out or ())], self.tokenizer)
         self.split = Split.of(rows, held_out)
@@ -68,13 +72,13 @@ class Job:
             print(self.split, file=sys.stderr)
             say_if_padded_when_served(first_budget)
 
-    def _read(self, role: str, data: DataLike, first_number: int) -> list[Request]:
+    def _read(self, role: str, data: DataLike) -> list[Request]:
         requests, reading = read_requests(Data.of(data), self.tokenizer, self.source.config, self._longest)
         reading.drops_system_prompt = self.options.drop_system_prompt
         reading.show()
         self.readings[role] = reading
         self.tokenizer = with_options(self.tokenizer, reading.template_options)  # the rows may have settled one
-        return [replace(request, number=first_number + request.number) for request in requests]
+        return requests
 
     @property
     def encoder(self) -> RowEncoder:

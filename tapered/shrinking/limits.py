@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from .journal import Journal, Leg
 from .options import Options
@@ -27,6 +28,11 @@ class Limits:
     def seconds_left(self) -> float:
         return math.inf if self.options.minutes is None else 60 * self.options.minutes - self.seconds_spent
 
+    def timer(self, share: float) -> Callable[[], bool]:
+        """Tells when this share of the time that is left now has passed."""
+        until = (1 - share) * self.seconds_left
+        return lambda: self.seconds_left < until
+
     def steps_in(self, seconds: float, pace: Leg | None, step_tokens: float) -> float:
         """Of one leg that may take this long, at the pace of an earlier one, or with `None` of the source."""
         token_seconds = self.journal.token_seconds
@@ -34,11 +40,13 @@ class Limits:
             return (seconds - _CUTTING_TOKENS * token_seconds) / (_TRAINING_PASSES * step_tokens * token_seconds)
         return (seconds - pace.other_seconds) / pace.step_seconds
 
+    def seconds_to_heal(self, like: Leg | None) -> float:
+        """With time kept back for the verdict on a model like this leg's. Its speed gains less than its size does."""
+        size = 1.0 if like is None else like.size
+        return self.seconds_left - math.sqrt(size) * self.journal.verdict_seconds - _CLOSING_SECONDS
+
     def affordable_steps(self, pace: Leg | None, step_tokens: float) -> float:
-        """Of healing, with time kept back for the verdict."""
-        size = 1.0 if pace is None else pace.size
-        verdict_seconds = math.sqrt(size) * self.journal.verdict_seconds  # speed gains less than size does
-        in_time = self.steps_in(self.seconds_left - verdict_seconds - _CLOSING_SECONDS, pace, step_tokens)
+        in_time = self.steps_in(self.seconds_to_heal(pace), pace, step_tokens)
         if self.options.heal_tokens is None:
             return in_time
         return min(in_time, (self.options.heal_tokens - sum(leg.tokens for leg in self.journal.legs)) / step_tokens)

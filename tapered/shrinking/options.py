@@ -29,6 +29,7 @@ class ShrinkOptions(TypedDict, total=False):
     template_options: Mapping[str, Any] | None
     cut: str | Sequence[str]
     schedule: str
+    tune: bool
     vary_rows: bool
     seed: int
     device: str | None
@@ -51,6 +52,7 @@ class Options:
         seq_len: The most tokens in a row. The default is 2,048, or the model's limit.
         template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         cut: What may go, as in `convert`. `schedule` may be "uniform", which gives every layer one shape.
+        tune: Tune the source first, if labelled rows show that it scores less than a half.
         vary_rows: When rows come round again, exchange the words that their answers copy.
         seed: Fixes the order of the rows. It does not change which are held out.
         device: The default is a GPU if there is one.
@@ -69,6 +71,7 @@ class Options:
     template_options: Mapping[str, Any] | None = None
     cut: str | Sequence[str] = "all"
     schedule: str = "measured"
+    tune: bool = True
     vary_rows: bool = True
     seed: int = 0
     device: str | None = None

@@ -16,8 +16,11 @@ from .course import Course
 from .source_answers import SourceAnswers
 from .workshop import Workshop
 
-_TIME_SHARE = 1 / 4  # for answering the prompts to train on
+# The share of the time left that answering may take: for a set that is held out, and for the prompts to train on.
+_HELD_OUT_SHARE = 1 / 10
+_TRAINING_SHARE = 1 / 4
 _TIMED_ROWS = 32
+_SHOWN_CHARACTERS = 80
 
 
 class Preparation:
@@ -42,9 +45,8 @@ class Preparation:
 
     @cached_property
     def training(self) -> list[Request]:
-        return [
-            request for request in self.job.split.training if request.is_labelled
-        ] + self._training_answers.answered()
+        labelled = [request for request in self.job.split.training if request.is_labelled]
+        return labelled + self._training_answers.answered()
 
     @cached_property
     def search(self) -> list[Request]:
@@ -52,8 +54,10 @@ class Preparation:
         return split.search if split.has_labels else self._answers("search", split.search).answered()
 
     @property
-    def verdict_answers(self) -> list[RowAnswers]:
-        return self._answers("verdict", self.job.split.verdict).rows
+    def verdict(self) -> tuple[list[Request], list[RowAnswers]]:
+        """Its rows, as many as there was time for, and the source's answers to them."""
+        answers = self._answers("verdict", self.job.split.verdict).rows
+        return self.job.split.verdict[: len(answers)], answers
 
     @cached_property
     def course(self) -> Course:
@@ -89,16 +93,16 @@ class Preparation:
         """The held-out rows are answered in float32, as `eval` would answer them."""
         split = self.job.split
         compute = self.job.setting.compute
+        timer = self.workshop.limits.timer
         with resident(self.source, compute.device):
             answerer = Answerer(self.source, self.job.encoder, self.job.options.max_new_tokens)
             self._answer_verdict_rows(answerer)
             if not split.has_labels:
-                self._answers("search", split.search).complete(answerer, "Answering the search's prompts")
+                answers = self._answers("search", split.search)
+                answers.complete(answerer, "Answering the search's prompts", timer(_HELD_OUT_SHARE))
             answers = self._training_answers
-            limits = self.workshop.limits
-            until = (1 - _TIME_SHARE) * limits.seconds_left
             with compute.autocast(cache=True):
-                answers.complete(answerer, "Answering prompts", is_enough=lambda: limits.seconds_left < until)
+                answers.complete(answerer, "Answering prompts", timer(_TRAINING_SHARE))
         unasked = len(answers.requests) - len(answers.rows)
         endless = len(answers.rows) - len(answers.answered())
         if unasked:
@@ -109,17 +113,26 @@ class Preparation:
 
     def _answer_verdict_rows(self, answerer: Answerer) -> None:
         answers = self._answers("verdict", self.job.split.verdict)
-        left = len(answers.requests) - len(answers.rows)
+        known = len(answers.rows)
         started = time.monotonic()
-        answers.complete(answerer, "Answering the verdict's rows")
-        if left:
-            self.journal.verdict_seconds = (time.monotonic() - started) * len(answers.rows) / left
-            self.workshop.save()
+        answers.complete(answerer, "Answering the verdict's rows", self.workshop.limits.timer(_HELD_OUT_SHARE))
+        if len(answers.rows) == known:
+            return
+        seconds = time.monotonic() - started
+        for row in answers.rows:  # so that a fault of the user's metric shows now
+            row.score(self.job.setting.metric, row.expected or row.texts)
+        self.journal.verdict_seconds = seconds * len(answers.rows) / (len(answers.rows) - known)
+        asked = answers.requests[0].shown[-_SHOWN_CHARACTERS:]
+        self.workshop.say(f"The source answers {asked!r} with {answers.rows[0].texts[-1][:_SHOWN_CHARACTERS]!r}.")
+        self.workshop.save()
 
+    @torch.no_grad()
     def _note_pace(self) -> None:
         rows = self.course.task.training.spread(_TIMED_ROWS)
-        started = time.monotonic()
-        with resident(self.source, self.job.setting.compute.device), torch.no_grad():
+        device = self.job.setting.compute.device
+        with resident(self.source, device):
+            started = time.monotonic()
             for group in rows.batches(BATCH_TOKENS):
-                self.source.base_model(rows.batch(group)["input_ids"].to(self.source.device), use_cache=False)
-        self.journal.token_seconds = (time.monotonic() - started) / rows.token_count
+                outputs = self.source.base_model(rows.batch(group)["input_ids"].to(device), use_cache=False)
+                outputs.last_hidden_state.cpu()  # which waits for a GPU
+            self.journal.token_seconds = (time.monotonic() - started) / rows.token_count

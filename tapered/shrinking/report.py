@@ -33,12 +33,14 @@ class ShrinkReport:
     ending: str
     training_rows: int
     search_rows: int
+    goes_by_labels: bool
     source_speed: Speed
     speed: Speed
     untuned_score: float | None = None
     source_knows_rows: bool = False  # its history says that it was tuned on the file that they were held out of
     seconds: float = 0.0
     page: str | None = None
+    work: str | None = None  # the folder from which the same command goes on, after a miss for lack of time or tokens
     commands: list[str] = field(default_factory=list)
 
     @property
@@ -48,11 +50,11 @@ class ShrinkReport:
 
     @property
     def has_labels(self) -> bool:
-        return self.comparison.kept is not None
+        return self.goes_by_labels and self.comparison.kept is not None
 
     @cached_property
     def _share(self) -> Share:
-        share = self.comparison.kept or self.comparison.agreement
+        share = self.comparison.kept if self.has_labels else self.comparison.agreement
         assert share is not None  # both models answered
         return share
 
@@ -136,11 +138,12 @@ class ShrinkReport:
         ]
         if comparison.score is not None and comparison.other_score is not None:
             before, after = comparison.other_score.estimate().value, comparison.score.estimate().value
-            lines.append(f"Score:      {before:.3f} -> {after:.3f}, by {self.metric_title}")
+            some = "" if self.goes_by_labels else f", on the {len(comparison.score.scores):,} labelled rows"
+            lines.append(f"Score:      {before:.3f} -> {after:.3f}, by {self.metric_title}{some}")
         if self.has_labels:
             lines.append(f"Kept:       {self.kept}")
         lines.append(f"Agreement:  {comparison.agreement.estimate()}, by {self.metric_title}")
-        rows = f"{len(comparison.rows):,} that neither the search nor any training saw"
+        rows = f"{len(comparison.rows):,} that this run neither trained on nor searched by"
         lines.append(f"Rows:       {rows}. The answers changed on {len(comparison.changed):,}")
         return "\n".join(lines)
 
@@ -151,7 +154,7 @@ class ShrinkReport:
             return f"It {outcome}, and its whole interval does."
         rows = len(self.comparison.rows)
         needed = self.rows_needed
-        more = "It is too close for any number of rows to tell." if needed is None else f"About {needed:,} would tell."
+        more = "It is too close for any number to tell." if needed is None else f"That takes at least {needed:,}."
         return f"It {outcome} on these rows, but {rows:,} are too few to be sure. {more}"
 
     def notes(self) -> list[str]:
@@ -172,10 +175,16 @@ class ShrinkReport:
         lines = []
         if not self.is_met:
             lines.append(f"The model is saved all the same. To keep more, {', or '.join(self._remedies())}.")
+            if self.work is not None:
+                lines.append(
+                    f"The work is kept in {self.work}. To go on from it, run the same command with --overwrite and "
+                    f"more {self._limits()}. Otherwise delete that folder."
+                )
         elif self.ending == Ending.LIMIT and self.options.size is None:
             lines.append(f"The search ended at its limit. With more {self._limits()}, it might find a smaller model.")
         if not self.is_sure:
-            lines.append("To judge it on more rows, run `tapered eval` on new ones, with the source as --against.")
+            source = "the source" if self.untuned_score is None else "the model from --tuned-to"
+            lines.append(f"To judge it on more rows, run `tapered eval` on new ones, with {source} as --against.")
         if self.source_knows_rows:
             lines.append("--eval-data, with rows that the source has not seen, gives a fair comparison.")
         return lines

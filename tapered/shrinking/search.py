@@ -63,9 +63,7 @@ class Search:
         if last.is_final:
             return self._longer(legs, len(legs) - 1, is_final=True) if _pays(_at_size(legs, last)) else Ending.NO_GAIN
         if not self.passes(last) and self._is_hopeful(_at_size(legs, last)):
-            leg = self._longer(legs, len(legs) - 1)
-            if isinstance(leg, Leg):
-                return leg
+            return self._longer(legs, len(legs) - 1)
         return self._down(legs) or self._settle(legs)
 
     def _at_least_one(self, affordable: float) -> int:
@@ -112,6 +110,8 @@ class Search:
         earlier = [leg for leg in legs if leg.rung > last.rung]
         follows_a_pass = not earlier or any(map(self.passes, _at_size(legs, earlier[-1])))
         rung = self.ladder.below(last.rung, last.size)
+        if any(leg.rung == rung for leg in legs):  # it has been there, and came back
+            return None
         if rung is None or not (self.passes(last) or (is_close and follows_a_pass)):
             return None
         # The smaller model will hardly need fewer steps than this one did.
@@ -123,7 +123,7 @@ class Search:
         best = self.best(legs)
         if not _pays(_at_size(legs, legs[best])):
             return Ending.NO_GAIN
-        return self._longer(legs, best, is_final=True)
+        return self._longer(legs, best, is_final=self.passes(legs[best]))
 
 
 def _at_size(legs: Sequence[Leg], like: Leg) -> list[Leg]:

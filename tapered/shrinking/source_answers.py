@@ -11,6 +11,7 @@ from ..inference.answering import Answerer, RowAnswers
 from ..progress import progress
 
 _FIRST_ROWS = 16  # these show soon whether the source can answer at all
+_GROWTH = 4  # each group has this many times the rows before it
 _ROWS_AT_ONCE = 512
 
 
@@ -24,7 +25,7 @@ class SourceAnswers:
         self._whole_bytes = sum(len(line) + 1 for line in lines)
         self.rows = [_row_from(row) for line in lines for row in json.loads(line)]
 
-    def complete(self, answerer: Answerer, title: str, is_enough: Callable[[], bool] = lambda: False) -> None:
+    def complete(self, answerer: Answerer, title: str, is_enough: Callable[[], bool]) -> None:
         """Answer the rows that are left, or as many as it takes until `is_enough`."""
         if len(self.rows) == len(self.requests):
             return
@@ -34,11 +35,11 @@ class SourceAnswers:
         ):
             file.truncate(self._whole_bytes)
             while len(self.rows) < len(self.requests) and not (len(self.rows) > _FIRST_ROWS and is_enough()):
-                group = self.requests[len(self.rows) :][: _ROWS_AT_ONCE if self.rows else _FIRST_ROWS]
+                group = self.requests[len(self.rows) :][: min(_ROWS_AT_ONCE, _GROWTH * len(self.rows) or _FIRST_ROWS)]
                 answers = [row for row in answerer.answer_rows(group) if row is not None]
                 assert len(answers) == len(group)  # rows that are too long were left out as they were read
                 if not self.rows:
-                    _check_that_they_end(group, answers, answerer.new_tokens)
+                    _check_first(answers, answerer.new_tokens)
                 self._whole_bytes += file.write(json.dumps([_as_data(row) for row in answers]).encode() + b"\n")
                 file.flush()
                 self.rows += answers
@@ -50,15 +51,18 @@ class SourceAnswers:
         return [replace(request, written=row.written[0]) for request, row in pairs if row.written[0].end is not None]
 
 
-def _check_that_they_end(requests: Sequence[Request], answers: Sequence[RowAnswers], limit: int) -> None:
-    if any(request.is_labelled for request in requests):
-        return
+def _check_first(answers: Sequence[RowAnswers], limit: int) -> None:
+    """Nothing else would show that a source's answers to unlabelled prompts are not answers."""
+    answers = [row for row in answers if row.expected is None]
+    fix = "If it cannot do the task yet, give rows with answers. Otherwise write the prompts as it is served"
+    empty = sum(not row.texts[0].strip() and row.have_ended for row in answers)
+    if empty and empty == len(answers) > _FIRST_ROWS // 2:
+        raise TaperedError(f"The source's first {empty} answers are all empty. {fix}, as chats if it takes those.")
     endless = [row.written[0].text for row in answers if row.written[0].end is None]
     if 2 * len(endless) > len(answers):
         raise TaperedError(
             f"The source did not end {len(endless)} of its first {len(answers)} answers within {limit} tokens. One "
-            f"starts {endless[0][:60]!r}. If it cannot do the task yet, give rows with answers. Otherwise write the "
-            "prompts as it is served, as chats if it takes those, or raise --max-new-tokens."
+            f"starts {endless[0][:60]!r}. {fix}, as chats if it takes those, or raise --max-new-tokens."
         )
 
 

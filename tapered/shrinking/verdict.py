@@ -24,8 +24,9 @@ class Speed:
     prompt_tokens: float
 
 
-def compare(job: Job, model: Model, encoder: RowEncoder, source_answers: Sequence[RowAnswers]) -> Comparison:
-    rows = job.split.verdict
+def compare(
+    job: Job, model: Model, encoder: RowEncoder, rows: Sequence[Request], source_answers: Sequence[RowAnswers]
+) -> Comparison:
     with resident(model, job.setting.compute.device):
         answers = Answerer(model, encoder, job.options.max_new_tokens).answer_rows(rows, "Judging the result")
     # A row that no longer fits in the trimmed vocabulary counts against the result.

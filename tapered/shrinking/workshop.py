@@ -47,7 +47,7 @@ class Workshop:
     def is_trained(self, name: str) -> bool:
         return trained_folder(self.folder / name).exists()
 
-    def train(self, leg: Leg, name: str, course: Course, healing: Healing) -> None:
+    def train(self, leg: Leg, name: str, course: Course, healing: Healing, seconds: float) -> None:
         """Take the steps that are left of a leg, whose starting model is in the folder of this name."""
         place = self.folder / name
         if self.is_trained(name):
@@ -56,8 +56,10 @@ class Workshop:
         cut = Cut.saved_in(place, healed=False, like=course.start)
         student = unshare_weights(cut.model.float())
         numbers = range(leg.first_step, leg.first_step + leg.steps)
-        taken = healing.train(student, cut.sources, numbers, True, place, cut.projection)
-        leg.step_seconds = (time.monotonic() - started) / taken if taken else 0.0
+        taken = healing.train(student, cut.sources, numbers, True, place, cut.projection, seconds)
+        if taken:
+            leg.steps = taken.stop - leg.first_step
+            leg.step_seconds = (time.monotonic() - started) / len(taken)
 
     def trained(self, name: str, course: Course) -> Cut:
         return Cut.saved_in(self.folder / name, healed=True, like=course.start)

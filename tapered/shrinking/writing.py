@@ -1,5 +1,6 @@
 """The end of a run: the verdict, and the files of the result."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from ..aliases import Model
 from ..checkpoint.contents import REPORT
 from ..checkpoint.history import Step, learned_task, public_name
 from ..checkpoint.loading import load_tokenizer
-from ..checkpoint.output import staged
+from ..checkpoint.output import KEEP, keep_work, staged, work_folder
 from ..checkpoint.repository import Repository
 from ..checkpoint.saving import Writer
 from ..conversion.cut import Cut
@@ -17,7 +18,10 @@ from .course import Course
 from .descent import Descent
 from .page import render
 from .report import ShrinkReport
+from .search import Ending
 from .serving import serving_commands
+
+_TUNED_PLACE = "tuned-to.txt"
 
 
 def write_result(descent: Descent, writer: Writer, step: Step, result: Path) -> ShrinkReport:
@@ -25,6 +29,9 @@ def write_result(descent: Descent, writer: Writer, step: Step, result: Path) -> 
     model, layers, course = descent.result()
     report = _report(descent, model, layers, course, step)
     report.page = str(Path(writer.name, REPORT))
+    if not report.is_met and report.ending == Ending.LIMIT:
+        report.work = os.path.relpath(work_folder(job.out))
+        keep_work(job.out)
     report.commands = serving_commands(model.config, writer.name, job.source.is_multimodal)
 
     writer.adopt(job.readings["data"], job.options.template_options)
@@ -49,7 +56,7 @@ def _report(descent: Descent, model: Model, layers: list[int], course: Course, s
     holds_out_labels = job.split.has_labels and job.options.eval_data is None
     return ShrinkReport(
         Plan.between(job.source.config, model.config, layers),
-        verdict.compare(job, model, course.encoder, prepared.verdict_answers),
+        verdict.compare(job, model, course.encoder, *prepared.verdict),
         job.options,
         job.setting.metric.name,
         job.setting.metric.title,
@@ -58,6 +65,7 @@ def _report(descent: Descent, model: Model, layers: list[int], course: Course, s
         journal.ending,
         training_rows=len(prepared.training),
         search_rows=len(prepared.search),
+        goes_by_labels=job.split.has_labels,
         source_speed=verdict.speed(job, descent.source, job.encoder),
         speed=verdict.speed(job, model, course.encoder),
         untuned_score=journal.untuned.score if was_tuned and journal.untuned is not None else None,
@@ -75,5 +83,12 @@ def write_tuned(descent: Descent, step: Step, folder: Path) -> None:
     facts = replace(job.readings["data"], drops_system_prompt=False).facts()
     data = {"role": "data", "names": step.data[0]["names"], **facts}
     tuning = Step("train", step.source, data=[data], notes=[note], typed=step.command_line())
+    (work_folder(job.out) / KEEP / _TUNED_PLACE).write_text(str(folder))
     with staged(folder, overwrite=True) as result:
         writer.write(Cut.whole(descent.source).in_dtype(source.config.dtype or descent.source.dtype), result, tuning)
+
+
+def has_written_tuned(out: Path, folder: Path) -> bool:
+    """Whether what `folder` holds is from the run into `out` that is now being resumed."""
+    note = work_folder(out) / KEEP / _TUNED_PLACE
+    return note.is_file() and note.read_text() == str(folder)

@@ -5,8 +5,11 @@ import json
 import commands
 import pytest
 import tiny
+from transformers import AutoModelForCausalLM
 
 import tapered
+from tapered.data.template_options import fixed_options
+from tapered.inference.respondents import Asking, read_for, respondent
 
 
 def scores(*arguments):
@@ -60,3 +63,24 @@ def test_a_gguf_file_needs_its_server(rows_file, tmp_path, monkeypatch):
     assert "no file" in commands.refuse(tmp_path, "eval", tmp_path / "a.gguf", "--data", rows_file)
     (tmp_path / "a.gguf").write_text("")
     assert "not on PATH" in commands.refuse(tmp_path, "eval", tmp_path / "a.gguf", "--data", rows_file)
+
+
+def test_an_answer_that_never_ends_is_wrong_and_a_stop_string_from_the_prompt_ends_one(source):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    rows = [{"prompt": "The cat went to", "completion": " the"}]
+    assert tapered.evaluate(model, rows, metric=lambda *_: 1, max_new_tokens=1).score == 0
+    model.generation_config.stop_strings = ["to the"]
+    assert tapered.evaluate(model, rows, metric="exact").score == 1
+
+
+def test_both_models_reason_as_the_rows_do(source):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    thinking = tiny.tokenizer()
+    thinking.chat_template += "{% if add_generation_prompt and enable_thinking is not false %}<think>{% endif %}"
+    asking = Asking(None, 4, None, False)
+    ours, theirs = (respondent(model, asking, {"device": None}, thinking) for _ in range(2))
+    chat = [{"role": "user", "content": "The cat"}, {"role": "assistant", "content": "milk"}]
+    requests, _ = read_for(ours, theirs, tapered.Data.of([{"messages": chat}]))
+    assert fixed_options(theirs.tokenizer) == {"enable_thinking": False} and ours.answers(requests) == theirs.answers(
+        requests
+    )

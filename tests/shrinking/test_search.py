@@ -81,13 +81,37 @@ def split_of(labelled, unlabelled, held_out=None):
 
 @pytest.mark.parametrize(
     ("labelled", "unlabelled", "has_labels", "count"),
-    [(4800, 0, True, 480), (0, 6000, False, 600), (300, 5000, True, 100), (40, 5000, False, 504), (20, 0, True, 4)],
+    [(4800, 0, True, 480), (0, 6000, False, 600), (600, 5000, True, 200), (90, 5000, False, 509), (20, 0, True, 4)],
 )
 def test_the_three_sets_have_no_prompt_in_common(labelled, unlabelled, has_labels, count):
     split = split_of(labelled, unlabelled)
     training, search, verdict = (
         {request.shown.strip().lower() for request in rows} for rows in (split.training, split.search, split.verdict)
     )
-    assert (split.has_labels, len(search), len(verdict)) == (has_labels, count, count)
+    assert (split.has_labels, len(search), len(verdict)) == (
+        has_labels,
+        count,
+        count + (not has_labels) * labelled // 3,
+    )
     assert len(training) + len(search) + len(verdict) == len(training | search | verdict) == labelled + unlabelled
-    assert {request.is_labelled for request in split.search + split.verdict} == {has_labels}
+    assert {request.is_labelled for request in split.search} == {has_labels}
+
+
+def test_a_chat_that_is_logged_at_every_turn_gives_away_no_answer():
+    rows = []
+    for chat in range(100):
+        turns = []
+        for turn in range(3):
+            turns += [
+                {"role": "user", "content": f"q {chat} {turn}"},
+                {"role": "assistant", "content": f"a {chat} {turn}"},
+            ]
+            rows += [
+                {"messages": turns[:]},
+                {"messages": [each | {"content": each["content"].upper() + "\n"} for each in turns]},
+            ]
+    split = Split.of(plain_requests(tapered.Data.of(rows)), None)
+    seen = {turn["content"].strip().lower() for request in split.training for turn in request.record.content.turns}
+    chats = [request.record.content for request in split.search + split.verdict]
+    judged = [chat.turns[index]["content"].strip().lower() for chat in chats for index in chat.answers()]
+    assert len(judged) == len(set(judged)) == 120 and seen and seen.isdisjoint(judged)

@@ -1,19 +1,28 @@
+import itertools
 import json
 import shlex
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import commands
 import distributed_worker
 import pytest
 import tiny
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tapered
+from tapered.conversion.corpora.task import TASK_OBJECTIVE
+from tapered.conversion.healing import deadline
 from tapered.conversion.healing.learning import HealingTrainer
+from tapered.conversion.healing.steps import Steps
+from tapered.conversion.healing.training import Healing
+from tapered.data import read_task_rows
+from tapered.devices import CPU, Compute
 from tapered.inference.answering import Answerer
 from tapered.shrinking.course import Course
 from tapered.shrinking.journal import Journal
@@ -108,8 +117,31 @@ def test_a_miss_keeps_the_model_and_has_its_own_status(tuned, log, tmp_path):
     assert result.status == 3 and not report["is_met"] and report["interval"][1] < 0.99
     assert "give more --minutes" in " ".join(report["notes"]) and "min left" in result.err
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").num_parameters() <= 0.3 * report["parameters_before"]
-    commands.attempt("shrink", tuned, tmp_path / "out", "--data", log, "--minutes", 0.01, "--overwrite")
-    assert not list(tmp_path.glob("out/*.old"))
+
+    more = ["--size", 0.3, "--heal-tokens", 20_000, "--overwrite", "--json"]
+    again = commands.attempt("shrink", tuned, tmp_path / "out", "--data", log, *more)
+    assert "Answering" not in again.err and json.loads(again.out)["rounds"][:-1] == report["rounds"]
+    assert ".out.partial" in " ".join(report["notes"]) and not list(tmp_path.glob("out/*.old"))
+
+
+def test_a_slow_training_stops_on_time_with_its_rate_at_zero(tuned, tmp_path, monkeypatch):
+    clock, rates = itertools.count(), []
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    real = torch.optim.Adam.step
+    monkeypatch.setattr(
+        torch.optim.Adam, "step", lambda self, *_: rates.append(self.param_groups[0]["lr"]) or real(self)
+    )
+    model = AutoModelForCausalLM.from_pretrained(tuned)
+    rows = read_task_rows(tiny.requests(8), tiny.tokenizer(), model.config, None)
+    healing = Healing(model, TASK_OBJECTIVE, Steps(rows, 10**6, seed=0), Compute(CPU))
+    taken = healing.train(model, range(6), range(100, 1100), True, tmp_path, seconds=40)
+    assert taken == range(100, 120) and rates[-1] < max(rates) / 10
+
+
+def test_a_source_that_says_nothing_is_refused(tuned, log, tmp_path):
+    silent = shutil.copytree(tuned, tmp_path / "silent")
+    (silent / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(tiny.VOCAB))}))
+    assert "all empty" in commands.refuse(tmp_path, "shrink", silent, tmp_path / "out", "--data", log)
 
 
 @pytest.mark.slow
@@ -165,7 +197,7 @@ def test_a_kill_at_any_point_resumes_to_the_same_weights(tuned, log, tmp_path, m
             answers.write_bytes(answers.read_bytes() + b'[[[[" mi')  # as a kill in the middle of a line leaves it
     assert statuses == [130] * len(kills) + [0]
     assert (
-        calls.count("answer_rows") == 6 + 1 + 1 + 10
+        calls.count("answer_rows") == 7 + 1 + 1 + 10
     )  # the source's groups, the killed one, the verdict and the timing
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole")), atol=0, rtol=0)
 

@@ -43,8 +43,8 @@ TASK_OBJECTIVE = Objective(
     warmup_steps=8,
     only_restores=False,
 )
-# For the source's own answers. How sure it is of each says more than the answer does.
-AGREEMENT_OBJECTIVE = replace(TASK_OBJECTIVE, source_share=1.0)
+# For the source's own answers. How sure it is of each says more than the answer does, and close calls need small steps.
+AGREEMENT_OBJECTIVE = replace(TASK_OBJECTIVE, source_share=1.0, relative_rate=2e-3)
 
 
 class Task(Corpus):

@@ -20,6 +20,7 @@ from ..corpora.corpus import Objective
 from ..corpora.text import text_objective
 from ..cutting.narrowing import Projection
 from ..processes import healing_arguments, is_first_process, wait_for_all
+from .deadline import Deadline
 from .learning import HealingTrainer
 from .steps import StepRows, Steps, collate
 from .teacher import Teacher
@@ -75,10 +76,11 @@ class Healing:
         is_last: bool,
         folder: Path,
         projection: Projection | None = None,
-    ) -> int:
+        seconds: float = math.inf,
+    ) -> range:
         """Train a float32 model in place on the steps with these numbers, from any checkpoint in `folder`.
 
-        Returns the number of steps that were left to take.
+        It stops after `seconds` at the latest. Returns the numbers of the steps that this call took.
         """
         _prepare_student(student, self.objective.trains_embeddings)
         warmup = self.objective.warmup_steps
@@ -106,6 +108,8 @@ class Healing:
         trainer.projection = projection
         trainer.prefix_tokens = self.prefix
         trainer.prefix_period = self._prefix_period
+        if seconds < math.inf:
+            trainer.add_callback(Deadline(seconds, trainer.accelerator))
 
         checkpoint = last_whole_checkpoint(folder)
         trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
@@ -116,7 +120,7 @@ class Healing:
             remove(trained_folder(folder))
             saving.rename(trained_folder(folder))
         wait_for_all()
-        return trainer.steps_taken
+        return numbers[trainer.state.global_step - trainer.steps_taken : trainer.state.global_step]
 
     def _rate_groups(self, student: Model, sources: Sequence[int]) -> list[dict[str, Any]]:
         """The weights that were cut learn at the full rate, and the others at a share of it."""
