@@ -18,6 +18,8 @@ from tapered.inference.evaluation import Evaluation
 from tapered.inference.generation import Generation
 from tapered.modeling.heads_tapered import TaperedCausalLMMixin
 from tapered.modeling.modeling_tapered import TaperedModelMixin
+from tapered.shrinking import Options as ShrinkOptions
+from tapered.shrinking import ShrinkReport
 from tapered.training.options import Options as TrainingOptions
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
@@ -28,12 +30,16 @@ INTRODUCTION = """\
 config's fields and the commands. A function raises `tapered.TaperedError` on bad input, and its result prints as its
 command does.
 """
-_FIRST = "register_family taper plan convert convert_checkpoint train evaluate generate export push analyze".split()  # noqa: SIM905
+_FIRST = (
+    ["shrink", "register_family", "taper", "plan", "convert", "convert_checkpoint", "train", "evaluate", "generate", "export", "push", "analyze"]
+)
 _ON_MODEL = ("forward", "exit_logits", "head_logits", "generate_batch")
 SECTIONS: dict[str, dict[str, Any]] = {
     "Functions": {f"tapered.{name}": getattr(tapered, name) for name in dict.fromkeys([*_FIRST, *tapered.__all__])},
-    "Options": {f"{kind.__module__}.{kind.__name__}": kind for kind in (Shape, Options, TrainingOptions, Hints)},
-    "Results": {kind.__name__: kind for kind in (Plan, Report, Evaluation, Generation)},
+    "Options": {
+        f"{kind.__module__}.{kind.__name__}": kind for kind in (Shape, Options, ShrinkOptions, TrainingOptions, Hints)
+    },
+    "Results": {kind.__name__: kind for kind in (ShrinkReport, Plan, Report, Evaluation, Generation)},
     "A tapered model": {f"model.{name}": getattr(TaperedCausalLMMixin, name) for name in _ON_MODEL}
     | {f"model.base_model.{name}": getattr(TaperedModelMixin, name) for name in ("new_pass", "read_exit")},
     "Training": {f"tapered.training.{name}": getattr(training, name) for name in training.__all__ if name != "train"},
