@@ -30,12 +30,12 @@ INTRODUCTION = """\
 config's fields and the commands. A function raises `tapered.TaperedError` on bad input, and its result prints as its
 command does.
 """
-_FIRST = (
-    ["shrink", "register_family", "taper", "plan", "convert", "convert_checkpoint", "train", "evaluate", "generate", "export", "push", "analyze"]
-)
+_FIRST = "shrink register_family taper plan convert convert_checkpoint train evaluate generate export push analyze"
 _ON_MODEL = ("forward", "exit_logits", "head_logits", "generate_batch")
 SECTIONS: dict[str, dict[str, Any]] = {
-    "Functions": {f"tapered.{name}": getattr(tapered, name) for name in dict.fromkeys([*_FIRST, *tapered.__all__])},
+    "Functions": {
+        f"tapered.{name}": getattr(tapered, name) for name in dict.fromkeys([*_FIRST.split(), *tapered.__all__])
+    },
     "Options": {
         f"{kind.__module__}.{kind.__name__}": kind for kind in (Shape, Options, ShrinkOptions, TrainingOptions, Hints)
     },

@@ -77,6 +77,6 @@ def _distinct(rows: Sequence[Request]) -> list[Request]:
 
 
 def _held_out_count(eligible: int, total: int) -> int:
-    """Where other prompts can be trained on, up to a third of the eligible ones go to each set."""
+    """Where other prompts can be trained on, more of the eligible ones are spared. Tuning may need the rest."""
     usual = max(_USUAL_SHARE * total, min(_WANTED_ROWS, _SHARE_OF_FEW * total))
-    return int(min(usual, eligible / 3))
+    return int(min(usual, eligible / 3, max(_USUAL_SHARE * eligible, _ENOUGH_LABELS / 3)))

@@ -81,7 +81,7 @@ def split_of(labelled, unlabelled, held_out=None):
 
 @pytest.mark.parametrize(
     ("labelled", "unlabelled", "has_labels", "count"),
-    [(4800, 0, True, 480), (0, 6000, False, 600), (600, 5000, True, 200), (90, 5000, False, 509), (20, 0, True, 4)],
+    [(4800, 0, True, 480), (0, 6000, False, 600), (600, 5000, True, 200), (90, 5000, False, 500), (20, 0, True, 4)],
 )
 def test_the_three_sets_have_no_prompt_in_common(labelled, unlabelled, has_labels, count):
     split = split_of(labelled, unlabelled)
