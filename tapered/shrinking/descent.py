@@ -21,7 +21,7 @@ from .course import Course
 from .dropping import Openings, line_up
 from .journal import Leg
 from .preparing import Preparation
-from .search import Search
+from .search import REACH_WITH_LABELS, REACH_WITHOUT_LABELS, Search
 from .workshop import Workshop
 
 _FEWEST_FIRST_STEPS = 24
@@ -44,7 +44,8 @@ class Descent:
         steps = prepared.course.steps
         self._step_tokens = steps.tokens_per_step
         first_steps = min(_MOST_FIRST_STEPS, max(_FEWEST_FIRST_STEPS, len(steps.batches) // 2))
-        self.search = Search(self.job.ladder, self.job.options.keep, first_steps, self._affordable_steps)
+        reach = REACH_WITH_LABELS if self.job.split.has_labels else REACH_WITHOUT_LABELS
+        self.search = Search(self.job.ladder, self.job.options.keep, reach, first_steps, self._affordable_steps)
 
     def _affordable_steps(self, pace: Leg | None) -> float:
         return self.workshop.limits.affordable_steps(pace, self._step_tokens)
@@ -138,7 +139,7 @@ class Descent:
             self._score(legs[-1])
             self.workshop.save()
         if legs:
-            self.workshop.keep_only("leg-*", {_name(len(legs) - 1), _name(self.search.best(legs))})
+            self.workshop.keep_only("leg-*", set(map(_name, self.search.still_needed(legs))))
         following = self.search.next(legs)
         if isinstance(following, Leg):
             self._begin(following)

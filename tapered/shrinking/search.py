@@ -1,18 +1,30 @@
-"""What to do after each leg: go down a size, heal for longer, or stop. It decides from the scores alone."""
+"""What to do after each leg: go down a size, heal for longer, or stop. It decides from the scores alone.
+
+A large model heals slowly, and the score that a model reaches depends more on its healing than on its size. So the
+search first scouts: it goes down with one short leg at each size, while the score stays within reach of healing. Only
+then does it heal at length. From there on it goes lower only after a pass, and back up if that size cannot pass.
+"""
 
 import enum
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .journal import Leg
 from .ladder import Ladder
 
+# What long healing may add to a short leg's score. Labels teach the task too, and the source's answers only restore it.
+REACH_WITH_LABELS = 0.08
+REACH_WITHOUT_LABELS = 0.03
+_SCOUTING_SHARE = 1 / 6  # of the steps that the limits leave, for one short leg
 _LONGEST_LEG = 8  # times the first
 _SHORTEST_LEG = 1 / 4
-_MOST_LEGS = 6  # at one size
+_MOST_LEGS = 6  # after one cut
 _LEAST_LOSS_SHARE = 0.03  # by which a leg must lower the loss, to have paid
 _LEAST_LOSS_NATS = 0.001
 _HOPEFUL_LEGS = 3  # a size is given up if this many more legs, gaining as the last did, would not pass
+
+Stay = list[Leg]  # the legs at one size, since it was last cut to
 
 
 class Ending(enum.StrEnum):
@@ -25,12 +37,14 @@ class Search:
     """Every leg is a whole schedule that ends at a learning rate of 0, so its score is that of a finished model.
 
     Args:
+        reach: How far below its aim a short leg may score, for the scouting to go on.
         first_steps: Of the first leg at each size. Each further one is twice as long as the one before.
         affordable: The steps that the limits leave, at the pace of a leg, or with `None` of the source.
     """
 
     ladder: Ladder
     keep: float
+    reach: float
     first_steps: int
     affordable: Callable[[Leg | None], float]
 
@@ -42,8 +56,8 @@ class Search:
         """A little above `keep`. Of many tries, the first to pass is apt to have been lucky with the search rows."""
         return self.keep + min(leg.error, (1 - self.keep) / 3)
 
-    def passes(self, leg: Leg) -> bool:
-        return leg.score is not None and leg.score >= self.aim(leg)
+    def passes(self, leg: Leg, allowance: float = 0.0) -> bool:
+        return leg.score is not None and leg.score + allowance >= self.aim(leg)
 
     def best(self, legs: Sequence[Leg]) -> int:
         """The index of the smallest model that passes, or if none does, of the one that scores highest."""
@@ -54,19 +68,27 @@ class Search:
             indices = [index for index in passing if legs[index].rung == rung]
         return max(indices, key=lambda index: (legs[index].score, -legs[index].rung, -legs[index].loss))
 
+    def still_needed(self, legs: Sequence[Leg]) -> set[int]:
+        """The indices of the legs whose models a later leg may start from, or that may be the result."""
+        ends = [] if self.has_fixed_size else [stay[-1] for stay in self._open_stays(legs)]
+        return {len(legs) - 1, self.best(legs), *(_index(legs, leg) for leg in ends)}
+
     def next(self, legs: Sequence[Leg]) -> Leg | Ending:
-        if self.has_fixed_size and not (legs and legs[-1].is_final):
+        if legs and legs[-1].is_final:
+            return self._polish(legs, legs[-1])
+        if self.has_fixed_size:
             return self._towards_fixed_size(legs)
         if not legs:
-            return Leg(self.ladder.rungs[0], None, self._at_least_one(self.affordable(None) / 2))
-        last = legs[-1]
-        if last.is_final:
-            return self._longer(legs, len(legs) - 1, is_final=True) if _pays(_at_size(legs, last)) else Ending.NO_GAIN
-        if not self.passes(last) and self._is_hopeful(_at_size(legs, last)):
-            return self._longer(legs, len(legs) - 1)
-        return self._down(legs) or self._settle(legs)
+            return Leg(self.ladder.rungs[0], None, self._short(_SCOUTING_SHARE * self.affordable(None)))
+        lower = self._down(legs)
+        if lower is not None:
+            return lower
+        stay = self._most_promising(legs)
+        if stay is not None:
+            return self._longer(legs, stay[-1])
+        return self._polish(legs, legs[self.best(legs)])
 
-    def _at_least_one(self, affordable: float) -> int:
+    def _short(self, affordable: float) -> int:
         return max(1, int(min(self.first_steps, affordable)))
 
     def _towards_fixed_size(self, legs: Sequence[Leg]) -> Leg:
@@ -78,66 +100,84 @@ class Search:
         share = (affordable - spent) / (2 * max(1, len(left) - 1))
         parent = len(legs) - 1 if legs else None
         if len(left) == 1 or share < _SHORTEST_LEG * self.first_steps:
-            return Leg(left[-1], parent, self._steps(2 * self.first_steps, affordable), is_final=True)
-        return Leg(left[0], parent, self._at_least_one(share))
+            return Leg(left[-1], parent, _within(2 * self.first_steps, affordable), is_final=True)
+        return Leg(left[0], parent, self._short(share))
 
-    def _steps(self, wanted: int, affordable: float) -> int:
-        """What would be too little for a leg of its own is added to this one."""
-        return wanted if affordable >= 2 * wanted else max(1, int(affordable))
+    def _down(self, legs: Sequence[Leg]) -> Leg | None:
+        last = legs[-1]
+        stays = _stays(legs)
+        is_scouting = len(stays) == len(legs)
+        rung = self.ladder.below(last.rung, last.size)
+        if rung is None or not self.passes(last, self.reach if is_scouting else 0.0):
+            return None
+        affordable = self.affordable(last)
+        if affordable < last.steps or (rung in stays and not self._is_hopeful(stays[rung])):
+            return None
+        return Leg(rung, len(legs) - 1, self._short(max(_SCOUTING_SHARE * affordable, min(last.steps, affordable / 2))))
 
-    def _longer(self, legs: Sequence[Leg], parent: int, is_final: bool = False) -> Leg | Ending:
-        leg = legs[parent]
+    def _open_stays(self, legs: Sequence[Leg]) -> list[Stay]:
+        """From the largest: those below every size that has passed, and above every one that was given up."""
+        passed = min((leg.rung for leg in legs if self.passes(leg)), default=1.0)
+        unpassed = [stay for rung, stay in sorted(_stays(legs).items(), reverse=True) if rung < passed]
+        return list(itertools.takewhile(self._is_hopeful, unpassed))
+
+    def _most_promising(self, legs: Sequence[Leg]) -> Stay | None:
+        stays = self._open_stays(legs)
+        if not stays:
+            return None
+        is_scouting = len(_stays(legs)) == len(legs)
+        if is_scouting:
+            within_reach = [stay for stay in stays if self.passes(stay[-1], self.reach)]
+            return within_reach[-1] if within_reach else stays[0]
+        in_hand = [stay for stay in stays if stay[-1] is legs[-1]]
+        return in_hand[0] if in_hand else stays[(len(stays) - 1) // 2]
+
+    def _is_hopeful(self, stay: Stay) -> bool:
+        if len(stay) < 2:
+            return True
+        before, last = stay[-2:]
+        gain = (last.score or 0.0) - (before.score or 0.0)
+        return _pays(stay) and self.passes(last, _HOPEFUL_LEGS * max(gain, last.error))
+
+    def _polish(self, legs: Sequence[Leg], leg: Leg) -> Leg | Ending:
+        """A size that is settled heals for as long as that pays."""
+        is_settled = self.has_fixed_size or leg.is_final or self.passes(leg)
+        if not _pays(_stays(legs)[leg.rung]):
+            return Ending.NO_GAIN
+        return self._longer(legs, leg, is_final=is_settled)
+
+    def _longer(self, legs: Sequence[Leg], leg: Leg, is_final: bool = False) -> Leg | Ending:
         affordable = self.affordable(leg)
         if affordable < _SHORTEST_LEG * self.first_steps:
             return Ending.LIMIT
         wanted = min(2 * max(leg.steps, self.first_steps), _LONGEST_LEG * self.first_steps)
-        return Leg(leg.rung, parent, self._steps(wanted, affordable), is_final=is_final)
-
-    def _is_hopeful(self, at_size: Sequence[Leg]) -> bool:
-        if not _pays(at_size):
-            return False
-        if len(at_size) < 2:
-            return True
-        before, last = at_size[-2:]
-        assert before.score is not None and last.score is not None
-        return last.score + _HOPEFUL_LEGS * max(last.score - before.score, last.error) >= self.aim(last)
-
-    def _down(self, legs: Sequence[Leg]) -> Leg | None:
-        """From a size that passed, or that failed by so little that chance could be the cause."""
-        last = legs[-1]
-        at_size = _at_size(legs, last)
-        is_close = any(leg.score is not None and leg.score + leg.error >= self.aim(leg) for leg in at_size)
-        earlier = [leg for leg in legs if leg.rung > last.rung]
-        follows_a_pass = not earlier or any(map(self.passes, _at_size(legs, earlier[-1])))
-        rung = self.ladder.below(last.rung, last.size)
-        if any(leg.rung == rung for leg in legs):  # it has been there, and came back
-            return None
-        if rung is None or not (self.passes(last) or (is_close and follows_a_pass)):
-            return None
-        # The smaller model will hardly need fewer steps than this one did.
-        if self.affordable(last) < sum(leg.steps for leg in at_size):
-            return None
-        return Leg(rung, len(legs) - 1, self._at_least_one(self.affordable(last)))
-
-    def _settle(self, legs: Sequence[Leg]) -> Leg | Ending:
-        best = self.best(legs)
-        if not _pays(_at_size(legs, legs[best])):
-            return Ending.NO_GAIN
-        return self._longer(legs, best, is_final=self.passes(legs[best]))
+        return Leg(leg.rung, _index(legs, leg), _within(wanted, affordable), is_final=is_final)
 
 
-def _at_size(legs: Sequence[Leg], like: Leg) -> list[Leg]:
-    return [leg for leg in legs if leg.rung == like.rung]
+def _within(wanted: int, affordable: float) -> int:
+    """What would be too little for a leg of its own is added to this one."""
+    return wanted if affordable >= 2 * wanted else max(1, int(affordable))
 
 
-def _pays(at_size: Sequence[Leg]) -> bool:
+def _index(legs: Sequence[Leg], leg: Leg) -> int:
+    return next(index for index, each in enumerate(legs) if each is leg)
+
+
+def _stays(legs: Sequence[Leg]) -> dict[float, Stay]:
+    """By rung."""
+    stays: dict[float, Stay] = {}
+    for leg in legs:
+        is_cut = leg.parent is None or legs[leg.parent].rung != leg.rung
+        stays[leg.rung] = [leg] if is_cut else [*stays[leg.rung], leg]
+    return stays
+
+
+def _pays(stay: Stay) -> bool:
     """Whether one more leg is worth its time, to judge by the last."""
-    *earlier, last = at_size
-    if len(at_size) >= _MOST_LEGS or (last.is_perfect and (last.is_final or last.loss < _LEAST_LOSS_NATS)):
+    *earlier, last = stay
+    if len(stay) >= _MOST_LEGS or (last.is_perfect and (last.is_final or last.loss < _LEAST_LOSS_NATS)):
         return False
-    if not earlier:
-        return True
-    return has_gained(earlier, last)
+    return not earlier or has_gained(earlier, last)
 
 
 def has_gained(earlier: Sequence[Leg], last: Leg) -> bool:

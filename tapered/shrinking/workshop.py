@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..checkpoint.contents import WEIGHTS, file_names, matching
 from ..checkpoint.output import remove
 from ..conversion.cut import Cut
 from ..conversion.healing.training import Healing, trained_folder
@@ -67,7 +68,8 @@ class Workshop:
     def keep_only(self, pattern: str, names: set[str]) -> None:
         """Remove the other legs' folders, and what only resuming these would need."""
         for place in self.folder.glob(pattern):
-            for unwanted in place.glob("checkpoint-*") if place.name in names else [place]:
+            starting_weights = (place / name for name in matching(WEIGHTS, file_names(place)))
+            for unwanted in [*place.glob("checkpoint-*"), *starting_weights] if place.name in names else [place]:
                 remove(unwanted)
 
     def say(self, news: str) -> None:

@@ -19,30 +19,36 @@ from tapered.shrinking.splitting import Split
 RUNGS = [0.7, 0.5, 0.35, 0.25, 0.19, 0.15, 0.12, 0.09]
 
 
-def searched(ceiling, keep=0.97, size=None, most_steps=math.inf):
+def searched(ceiling, keep=0.97, size=None, most_steps=math.inf, damage=0.03):
     """A model of size s nears `ceiling(s)` as it heals. Returns the legs, the chosen one, and why it ended."""
     ladder = SimpleNamespace(options=Options(size=size), rungs=[rung for rung in RUNGS if rung >= (size or 0)])
     ladder.below = lambda rung, reached: Ladder.below(ladder, rung, reached)
-    legs, healed = [], []
-    search = Search(ladder, keep, 100, lambda pace: most_steps - sum(leg.steps for leg in legs))
+    legs, healed, kept = [], [], set()
+    search = Search(ladder, keep, 0.08, 100, lambda pace: most_steps - sum(leg.steps for leg in legs))
     while isinstance(leg := search.next(legs), Leg):
+        assert leg.parent is None or leg.parent in kept
         is_cut = leg.parent is None or legs[leg.parent].rung != leg.rung
         healed.append(leg.steps + (0 if is_cut else healed[leg.parent]))
         leg.size, leg.error = leg.rung, 0.004
-        leg.score = ceiling(leg.rung) - 0.03 / leg.rung * 2 ** (-healed[-1] / 60)
+        leg.score = ceiling(leg.rung) - damage / leg.rung * 2 ** (-healed[-1] / 60)
         leg.loss = 1.05 - leg.score
         legs.append(leg)
-        assert len(legs) < 60
+        kept = {*kept, len(legs) - 1} & search.still_needed(legs)
+        assert len(legs) < 60 and search.best(legs) in kept
     return legs, legs[search.best(legs)], leg
 
 
-@given(st.sampled_from(RUNGS))
-def test_it_finds_the_smallest_size_that_can_pass_and_never_starts_again(smallest):
-    legs, best, ending = searched(lambda size: 1.0 if size >= smallest else 0.9)
+@given(st.sampled_from(RUNGS), st.sampled_from([0.5, 0.9, 0.96]), st.sampled_from([0.005, 0.03]))
+def test_it_finds_the_smallest_size_that_can_pass_and_never_starts_again(smallest, below, damage):
+    legs, best, ending = searched(lambda size: 1.0 if size >= smallest else below, damage=damage)
     assert (best.rung, ending) == (smallest, Ending.NO_GAIN) and best.score >= 0.97
     assert [leg.parent for leg in legs].count(None) == 1
     assert all(leg.rung <= legs[leg.parent].rung for leg in legs[1:])
-    assert len({leg.rung for leg in legs if leg.rung < smallest}) <= 1
+
+
+def test_the_large_sizes_get_one_short_leg_each():
+    legs, best, _ = searched(lambda size: 0.97 if size > 0.3 else 1.0 if size >= 0.15 else 0.8)
+    assert best.rung == 0.15 and [leg.steps for leg in legs if leg.rung > 0.3] == [100] * 3
 
 
 def test_one_unlucky_size_does_not_end_the_search():
