@@ -21,7 +21,7 @@ from .course import Course
 from .dropping import Openings, line_up
 from .journal import Leg
 from .preparing import Preparation
-from .search import REACH_WITH_LABELS, REACH_WITHOUT_LABELS, Search
+from .search import Search, reach_of_healing
 from .workshop import Workshop
 
 _FEWEST_FIRST_STEPS = 24
@@ -44,7 +44,7 @@ class Descent:
         steps = prepared.course.steps
         self._step_tokens = steps.tokens_per_step
         first_steps = min(_MOST_FIRST_STEPS, max(_FEWEST_FIRST_STEPS, len(steps.batches) // 2))
-        reach = REACH_WITH_LABELS if self.job.split.has_labels else REACH_WITHOUT_LABELS
+        reach = reach_of_healing(self.job.options.keep, self.job.split.has_labels)
         self.search = Search(self.job.ladder, self.job.options.keep, reach, first_steps, self._affordable_steps)
 
     def _affordable_steps(self, pace: Leg | None) -> float:

@@ -13,9 +13,7 @@ from dataclasses import dataclass
 from .journal import Leg
 from .ladder import Ladder
 
-# What long healing may add to a short leg's score. Labels teach the task too, and the source's answers only restore it.
-REACH_WITH_LABELS = 0.08
-REACH_WITHOUT_LABELS = 0.03
+_REACH_WITH_LABELS = 0.2
 _SCOUTING_SHARE = 1 / 6  # of the steps that the limits leave, for one short leg
 _LONGEST_LEG = 8  # times the first
 _SHORTEST_LEG = 1 / 4
@@ -23,6 +21,7 @@ _MOST_LEGS = 6  # after one cut
 _LEAST_LOSS_SHARE = 0.03  # by which a leg must lower the loss, to have paid
 _LEAST_LOSS_NATS = 0.001
 _HOPEFUL_LEGS = 3  # a size is given up if this many more legs, gaining as the last did, would not pass
+_RUNGS_BACK = 2  # from a size that is given up. Going down again keeps what was learned, and going up loses it
 
 Stay = list[Leg]  # the legs at one size, since it was last cut to
 
@@ -30,6 +29,11 @@ Stay = list[Leg]  # the legs at one size, since it was last cut to
 class Ending(enum.StrEnum):
     LIMIT = "limit"  # of minutes or of tokens
     NO_GAIN = "no gain"
+
+
+def reach_of_healing(keep: float, has_labels: bool) -> float:
+    """What it may add to a short leg's score. Labels teach the task anew, and a source only halves the disagreement."""
+    return _REACH_WITH_LABELS if has_labels else 1 - keep
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class Search:
             within_reach = [stay for stay in stays if self.passes(stay[-1], self.reach)]
             return within_reach[-1] if within_reach else stays[0]
         in_hand = [stay for stay in stays if stay[-1] is legs[-1]]
-        return in_hand[0] if in_hand else stays[(len(stays) - 1) // 2]
+        return in_hand[0] if in_hand else stays[max(0, len(stays) - _RUNGS_BACK)]
 
     def _is_hopeful(self, stay: Stay) -> bool:
         if len(stay) < 2:

@@ -13,7 +13,7 @@ from tapered.data.requests import plain_requests
 from tapered.shrinking import Options
 from tapered.shrinking.journal import Leg
 from tapered.shrinking.ladder import Ladder
-from tapered.shrinking.search import Ending, Search
+from tapered.shrinking.search import Ending, Search, reach_of_healing
 from tapered.shrinking.splitting import Split
 
 RUNGS = [0.7, 0.5, 0.35, 0.25, 0.19, 0.15, 0.12, 0.09]
@@ -24,7 +24,13 @@ def searched(ceiling, keep=0.97, size=None, most_steps=math.inf, damage=0.03):
     ladder = SimpleNamespace(options=Options(size=size), rungs=[rung for rung in RUNGS if rung >= (size or 0)])
     ladder.below = lambda rung, reached: Ladder.below(ladder, rung, reached)
     legs, healed, kept = [], [], set()
-    search = Search(ladder, keep, 0.08, 100, lambda pace: most_steps - sum(leg.steps for leg in legs))
+    search = Search(
+        ladder,
+        keep,
+        reach_of_healing(keep, has_labels=True),
+        100,
+        lambda pace: most_steps - sum(leg.steps for leg in legs),
+    )
     while isinstance(leg := search.next(legs), Leg):
         assert leg.parent is None or leg.parent in kept
         is_cut = leg.parent is None or legs[leg.parent].rung != leg.rung
