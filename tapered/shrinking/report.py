@@ -174,7 +174,8 @@ class ShrinkReport:
         """For whoever ran the command."""
         lines = []
         if not self.is_met:
-            lines.append(f"The model is saved all the same. To keep more, {', or '.join(self._remedies())}.")
+            lines.append("The model is saved all the same. Any of these would help it to keep more:")
+            lines += [f"- {remedy}" for remedy in self._remedies()]
             if self.work is not None:
                 lines.append(
                     f"The work is kept in {self.work}. To go on from it, run the same command with --overwrite and "
@@ -196,11 +197,11 @@ class ShrinkReport:
     def _remedies(self) -> list[str]:
         remedies = []
         if self.ending == Ending.LIMIT:
-            remedies.append(f"give more {self._limits()}")
+            remedies.append(f"Give more {self._limits()}.")
         if self.training_rows < _MANY_ROWS:
-            remedies.append(f"give more than these {self.training_rows:,} rows to train on, labelled or not")
+            remedies.append(f"Give more than these {self.training_rows:,} rows to train on, labelled or not.")
         larger = [leg.rung for leg in self.rounds if leg.rung > self.rounds[self.chosen_round].rung]
-        remedies.append(f"ask for --size {min(larger):g}" if larger else "ask for a larger --size")
+        remedies.append(f"Ask for --size {min(larger):g}." if larger else "Ask for a larger --size.")
         if self.metric == "exact":
-            remedies.append("if answers can be right in other words, score them with another --metric")
+            remedies.append("If an answer can be right in other words, score it with another --metric.")
         return remedies

@@ -63,7 +63,7 @@ def test_one_unlucky_size_does_not_end_the_search():
 
 
 def test_if_none_passes_the_best_is_kept():
-    legs, best, _ = searched(lambda size: 0.9)
+    legs, best, _ = searched(lambda size: 0.8 + size / 10)
     assert best.score == max(leg.score for leg in legs) and best.rung == 0.7
 
 
