@@ -53,9 +53,7 @@ def read_config(
     path = files.folder if files.folder.is_file() else files.folder / CONFIG
     if not path.is_file():
         if ADAPTER_CONFIG in files.names():
-            raise TaperedError(
-                f"{files} is a PEFT adapter. Give the result of `tapered convert --schedule keep` on it."
-            )
+            files.fetch_weights()  # which names the adapter
         raise TaperedError(f"{files} has no {CONFIG}. Give a folder written by save_pretrained, or its --subfolder.")
     fields = read_json(path)
     if needs_remote_code(fields):

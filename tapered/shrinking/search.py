@@ -117,6 +117,8 @@ class Search:
         affordable = self.affordable(last)
         if affordable < last.steps or (rung in stays and not self._is_hopeful(stays[rung])):
             return None
+        if not is_scouting:  # a shorter leg than the one that passed would hardly pass at a smaller size
+            return Leg(rung, len(legs) - 1, last.steps)
         return Leg(rung, len(legs) - 1, self._short(max(_SCOUTING_SHARE * affordable, min(last.steps, affordable / 2))))
 
     def _open_stays(self, legs: Sequence[Leg]) -> list[Stay]:

@@ -104,7 +104,8 @@ class Tuning:
         wanted = 2 * last.steps or max(_FEWEST_STEPS, len(steps.batches))
         affordable = limits.steps_in(self._seconds_left, last, steps.tokens_per_step)
         if earlier:
-            is_done = last.score >= _HIGH_SCORE or (last.score >= ABLE_SCORE and last.steps >= _ENOUGH_STEPS)
+            is_climbing = any((leg.score or 0.0) < ABLE_SCORE for leg in legs[1:][-2:])
+            is_done = last.score >= _HIGH_SCORE or (not is_climbing and last.steps >= _ENOUGH_STEPS)
             is_stuck = not has_gained(earlier, last) or len(earlier) >= _MOST_TRIES
             goes_on = not is_done and not is_stuck and affordable >= last.steps
         else:  # the user's own model is not replaced on the word of a few rows

@@ -90,7 +90,7 @@ def test_words_stay_whole_in_other_scripts(prompt, cities):
 
 
 def test_variations_that_the_source_would_answer_otherwise_are_refused(monkeypatch):
-    def count_true_sums(model, rows, device):
+    def count_true_sums(model, rows, prefix, device):
         sums = (re.findall(r"\d+", tiny.tokenizer().decode(row["input_ids"]))[-3:] for row in rows)
         return sum(int(a) + int(b) == int(total) for a, b, total in sums)
 
@@ -106,7 +106,7 @@ def test_a_row_counts_as_right_only_if_all_of_its_answer_is():
         ids = model.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0].clone()
         ids[-1] += len(prompt) == 2
         rows.append({"input_ids": ids, "labels": ids.masked_fill(torch.arange(len(ids)) < len(prompt), -100)})
-    assert varying_module._count_right(model, rows, torch.device("cpu")) == 2
+    assert varying_module._count_right(model, rows, None, torch.device("cpu")) == 2
 
 
 def test_a_step_gives_up_the_sources_states_only_as_often_as_its_rows_can_be_varied():

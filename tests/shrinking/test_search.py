@@ -57,6 +57,12 @@ def test_the_large_sizes_get_one_short_leg_each():
     assert best.rung == 0.15 and [leg.steps for leg in legs if leg.rung > 0.3] == [100] * 3
 
 
+def test_after_a_long_healing_the_next_size_gets_one_as_long():
+    legs, _, _ = searched(lambda size: 1.0, damage=0.1)
+    later_cuts = [leg for leg in legs[1:] if legs[leg.parent].rung != leg.rung and legs[leg.parent].steps > 100]
+    assert later_cuts and all(leg.steps == legs[leg.parent].steps for leg in later_cuts)
+
+
 def test_one_unlucky_size_does_not_end_the_search():
     _, best, _ = searched(lambda size: {0.5: 0.972}.get(size, 1.0 if size >= 0.19 else 0.9))
     assert best.rung == 0.19

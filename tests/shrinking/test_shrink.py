@@ -152,14 +152,14 @@ def test_an_untuned_model_is_tuned_and_learns_to_do_without_its_system_prompt(so
     report = json.loads(result.out)
     assert report["untuned_score"] < 0.5 < report["source_score"] and "Tuning it first" in result.err
     assert (
-        report["score"] > 0.6
+        report["kept"] > 0.75
         and report["speed"]["result"]["prompt_tokens"] < report["speed"]["source"]["prompt_tokens"]
     )
 
     new = chats(40, seed=9)
     told, untold = new, [{"messages": row["messages"][1:]} for row in new]
     scores = [tapered.evaluate(out, rows, answers_only=True).exact_match for rows in (told, untold)]
-    assert scores[0] == scores[1] > 0.6
+    assert scores[0] == scores[1] > 0.75 * tapered.evaluate(tmp_path / "tuned", told, answers_only=True).exact_match
     assert tapered.evaluate(out, told, against=tmp_path / "tuned").agreement > 0.6
     tokenizer = AutoTokenizer.from_pretrained(out)
     assert "barn. Tell" not in tokenizer.apply_chat_template(told[0]["messages"], tokenize=False)
