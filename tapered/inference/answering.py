@@ -16,9 +16,9 @@ from ..data.encoding import RowEncoder
 from ..data.examples import common_start, stop_tokens
 from ..data.requests import Question, Request, Written, expected_texts, text_after
 from ..progress import progress
-from .exact_match import steering_settings
+from .exact_match import GREEDY, steering_settings, stop_strings
 from .metrics import Metric
-from .prefix import SHORTEST, Prefix, can_share, generation_arguments, keeps_keys_and_values
+from .prefix import SHORTEST, Prefix, cache_bytes, can_share, generation_arguments, keeps_keys_and_values
 
 DEFAULT_NEW_TOKENS = 256
 _MOST_TOKENS_PER_TOKEN = 2  # an answer always has room for this many times the tokens of the expected one
@@ -83,8 +83,7 @@ class Answerer:
         settings = model.generation_config
         ends = [*stop_tokens(settings), self.tokenizer.eos_token_id]
         self._ends = [token for token in dict.fromkeys(ends) if token is not None]
-        stop_strings = settings.stop_strings or []
-        self._stop_strings = [stop_strings] if isinstance(stop_strings, str) else stop_strings
+        self._stop_strings = stop_strings(settings)
         # A penalty would count padding as text, and a window or a recurrent state would take it in.
         self._may_pad = not steering_settings(settings) and keeps_keys_and_values(model.config, allows_windows=False)
 
@@ -155,10 +154,7 @@ class Answerer:
         yield batch
 
     def _most_rows(self, length: int) -> int:
-        config = self.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 1)
-        cached_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
-        row_bytes = 8 * length * config.num_hidden_layers * config.hidden_size * cached_share
+        row_bytes = cache_bytes(self.model.config.get_text_config(), length)
         room = _CACHE_BYTES.get(self.model.device.type, _CACHE_BYTES["cpu"])
         return min(_MOST_ROWS, int(room / row_bytes))
 
@@ -178,11 +174,7 @@ class Answerer:
         sequences = self.model.generate(
             torch.tensor(ids, device=self.model.device),
             attention_mask=torch.tensor(mask, device=self.model.device),
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
-            max_length=None,
+            **GREEDY,
             max_time=None,
             max_new_tokens=room,
             eos_token_id=self._ends,

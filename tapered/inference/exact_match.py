@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,14 @@ from .streaming import inputs_on
 _BATCH_TOKENS = 1024
 _GENERATION_BATCH_TOKENS = 8192
 _MOST_TOKENS_PER_TOKEN = 2  # how much longer than the row's own a spelling of its answer may be
+# The arguments with which `generate` gives one greedy sequence a row, whatever the checkpoint's settings are.
+GREEDY: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "max_length": None,
+}
 # The settings that change which token is taken even without sampling, each with the value at which it does not.
 _SETTINGS_THAT_STEER = {
     "repetition_penalty": 1.0,
@@ -67,6 +76,12 @@ class _Question:
     prompt: list[int]
     answer: list[int]
     likeliest: list[int]  # the model's choice in place of each of the answer's tokens
+
+
+def stop_strings(settings: GenerationConfig) -> list[str]:
+    """The texts at which generation stops."""
+    strings = settings.stop_strings or []
+    return [strings] if isinstance(strings, str) else strings
 
 
 def steering_settings(settings: GenerationConfig) -> dict[str, object]:
@@ -145,8 +160,7 @@ class _Judge:
         self.device = device
         self.ends = {tokenizer.eos_token_id, *stop_tokens(model.generation_config)}
         self.is_steered = bool(steering_settings(model.generation_config))
-        stop_strings = model.generation_config.stop_strings or []
-        self.stop_strings = [stop_strings] if isinstance(stop_strings, str) else stop_strings
+        self.stop_strings = stop_strings(model.generation_config)
         self._wrong: set[int] = set()
         # Those that wait are batched by their prompts' length, since a penalty would count any padding as text.
         self._waiting: dict[tuple[int, int], list[_Question]] = defaultdict(list)
@@ -176,11 +190,7 @@ class _Judge:
             sequences = self.model.generate(
                 prompts,
                 attention_mask=torch.ones_like(prompts),
-                do_sample=False,
-                num_beams=1,
-                num_return_sequences=1,
-                return_dict_in_generate=False,
-                max_length=None,
+                **GREEDY,
                 max_new_tokens=min(longest, self.model.config.max_position_embeddings - length),
                 eos_token_id=sorted(ends),
                 pad_token_id=questions[0].answer[-1],

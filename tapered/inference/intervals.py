@@ -59,7 +59,7 @@ def _wilson(mean: float, rows: float) -> Estimate:
 def _paired(scores: np.ndarray, baseline: np.ndarray, scale: float) -> Estimate:
     """Only rows that gain or lose add error. They are often few, so each kind gets the skewed interval of a count.
 
-    The two are then joined by recovering their variances, as in Zou and Donner (2008).
+    The two reaches on each side are then added in squares, as independent errors are.
     """
     share = float(scores.sum() / baseline.sum())
     residuals = scores - share * baseline

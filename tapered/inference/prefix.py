@@ -131,3 +131,10 @@ def generation_arguments(model: Model, depth: int | None, prefix: Prefix, rows: 
     if prefix.length:
         arguments[model.cache_name] = prefix.cache(rows)
     return arguments
+
+
+def cache_bytes(config: Config, length: int) -> float:
+    """Of the keys and values of one row with this many tokens, in float32."""
+    heads = getattr(config, "num_attention_heads", 1)
+    cached_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    return 8 * length * config.num_hidden_layers * config.hidden_size * cached_share

@@ -149,14 +149,15 @@ class Descent:
     def _begin(self, leg: Leg) -> None:
         started = time.monotonic()
         legs = self.journal.legs
-        parent = None if leg.parent is None else legs[leg.parent]
         start = Cut.whole(self.source)
         tokens_before = None
-        if leg.parent is not None and parent is not None:
-            tokens_before = self._tokens(parent.rung)
-            start = self.workshop.trained(_name(leg.parent), self.course(parent.rung))
+        if leg.parent is not None:
+            course_before = self.course(legs[leg.parent].rung)
+            tokens_before = course_before.tokens
+            start = self.workshop.trained(_name(leg.parent), course_before)
+            del course_before  # with its teacher, before the next course makes one
         course = self.course(leg.rung)
-        if parent is None or parent.rung != leg.rung:
+        if leg.follows_cut(legs):
             start = course.cut(start, tokens_before, self.job.ladder.budget(leg.rung), len(legs))
         self.workshop.place(start, _name(len(legs)))
         leg.size = total_parameters(start.model.config) / total_parameters(self.source.config)

@@ -9,7 +9,7 @@ from ..aliases import Model, Tokenizer
 from ..checkpoint.loading import fingerprint
 from ..checkpoint.output import KEEP, work_folder
 from ..checkpoint.source import Source
-from ..conversion.corpora.task import require_full_depth
+from ..conversion.corpora.task import CALIBRATION_TOKENS, ROOM_TO_GROW, require_full_depth
 from ..conversion.pipeline import say_if_padded_when_served
 from ..conversion.processes import is_first_process, process_count
 from ..conversion.resources import check_resources
@@ -30,8 +30,6 @@ from .ladder import Ladder
 from .options import Options
 from .splitting import Split
 
-_ROOM_TO_GROW = 2  # with a trimmed vocabulary, a row may be this many times the longest that was asked for
-_CALIBRATION_TOKENS = 8192
 _TOO_LARGE = "Use a larger device, or several with `accelerate launch --use_fsdp`."
 _LIMITS = ("minutes", "heal_tokens")  # which a resumed run may change
 
@@ -51,7 +49,7 @@ class Job:
         first_budget = self.ladder.budget(self.ladder.rungs[0])
         first_options = replace(options.conversion_to(first_budget.size), heal_tokens=1)
         check_resources(
-            config, first_budget.sketch(), first_options, _CALIBRATION_TOKENS, compute.device, out, _TOO_LARGE
+            config, first_budget.sketch(), first_options, CALIBRATION_TOKENS, compute.device, out, _TOO_LARGE
         )
 
         self.date = job_date(out)
@@ -66,7 +64,7 @@ class Job:
         if options.drop_system_prompt:
             check_one_system_prompt([*rows, *(held_out or ())], self.tokenizer)
         self.split = Split.of(rows, held_out)
-        longest = min(_ROOM_TO_GROW * self._longest + options.max_new_tokens, config.max_position_embeddings)
+        longest = min(ROOM_TO_GROW * self._longest + options.max_new_tokens, config.max_position_embeddings)
         self.setting = Setting(metric, compute, longest, options.seed)
         if is_first_process():
             print(self.split, file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,9 @@ class Leg:
     tokens: int = 0
     step_seconds: float = 0.0
     other_seconds: float = 0.0  # to cut and to score
+
+    def follows_cut(self, legs: Sequence["Leg"]) -> bool:
+        return self.parent is None or legs[self.parent].rung != self.rung
 
 
 @dataclass

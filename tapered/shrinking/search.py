@@ -173,8 +173,7 @@ def _stays(legs: Sequence[Leg]) -> dict[float, Stay]:
     """By rung."""
     stays: dict[float, Stay] = {}
     for leg in legs:
-        is_cut = leg.parent is None or legs[leg.parent].rung != leg.rung
-        stays[leg.rung] = [leg] if is_cut else [*stays[leg.rung], leg]
+        stays[leg.rung] = [leg] if leg.follows_cut(legs) else [*stays[leg.rung], leg]
     return stays
 
 

@@ -28,11 +28,11 @@ from .varying import Variations
 
 _ONE_HELD_OUT_IN = 8
 _MOST_HELD_OUT = 256
-_CALIBRATION_TOKENS = 8192
+CALIBRATION_TOKENS = 8192
 _TOKENS_PER_NEURON = 4
 _WINDOW_TOKENS = 65536  # with prompts and padding, which the mask leaves out
 _MOST_PIECES_PER_TOKEN = 4  # on average, after respelling
-_ROOM_TO_GROW = 2  # a respelled row may be this many times the longest that was asked for
+ROOM_TO_GROW = 2  # a respelled row may be this many times the longest that was asked for
 
 # A state weight of 16 healed faster than 4, and that faster than 0. Larger ones are untried.
 TASK_OBJECTIVE = Objective(
@@ -82,7 +82,7 @@ class Task(Corpus):
 
         self.prefix = shared_prefix(self._training, config)
         mean_length = self.training.lengths.mean()
-        wanted_tokens = max(_CALIBRATION_TOKENS, _TOKENS_PER_NEURON * max(config.widths))
+        wanted_tokens = max(CALIBRATION_TOKENS, _TOKENS_PER_NEURON * max(config.widths))
         self.samples = min(len(self._training), options.samples or int(wanted_tokens / mean_length) + 1)
         self.calibration_tokens = int(self.samples * mean_length)
 
@@ -157,7 +157,7 @@ class Task(Corpus):
             )
         if data.max_tokens is not None:
             data = replace(data, max_tokens=_MOST_PIECES_PER_TOKEN * data.max_tokens)
-        longest = _ROOM_TO_GROW * window_length(self.options.seq_len, self.config, DEFAULT_LENGTH)
+        longest = ROOM_TO_GROW * window_length(self.options.seq_len, self.config, DEFAULT_LENGTH)
         return read_task_rows(data, tokenizer, self.config, min(longest, self.config.max_position_embeddings))
 
     def score(self, model: Model, depths: list[int] | None = None) -> Score:

@@ -11,6 +11,7 @@ from ...aliases import Config, Model
 from ...configuration.counting import count_parameters
 from ...data import Split, Tokens
 from ...devices import Compute, free_memory
+from ...inference.prefix import cache_bytes
 from ...inference.streaming import inputs_on, resident, streamed
 from ...progress import progress
 
@@ -77,10 +78,7 @@ def _fits_whole(model: Model, device: torch.device) -> bool:
 
 
 def _rows_at_once(config: Config, length: int) -> int:
-    heads = getattr(config, "num_attention_heads", 1)
-    cached_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    row_bytes = 8 * length * config.num_hidden_layers * config.hidden_size * cached_share
-    return max(1, min(_MOST_ROWS_AT_ONCE, int(_CACHE_BYTES / row_bytes)))
+    return max(1, min(_MOST_ROWS_AT_ONCE, int(_CACHE_BYTES / cache_bytes(config, length))))
 
 
 def _first_tokens(config: Config, rows: int) -> torch.Tensor:

@@ -65,7 +65,7 @@ class Teacher:
         return cls(model.to(compute.device), objective, room, prefix, tokens)
 
     @torch.no_grad()
-    def states(self, ids: torch.Tensor, positions: torch.Tensor, comes_again: bool = True) -> torch.Tensor:
+    def states(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """`(positions, depths, hidden)`. The last depth is the full one, after the norm."""
         key = hashlib.sha256(ids.cpu().numpy().tobytes() + positions.cpu().numpy().tobytes()).digest()
         if key in self.known:
@@ -75,7 +75,7 @@ class Teacher:
         own_ids = ids if self._tokens is None else self._tokens[ids]
         by_depth = run_with_states(self.model, own_ids, self.depths, self._prefix)
         states = torch.stack([state[positions].to(self.dtype) for state in by_depth], dim=1)
-        if comes_again and states.nbytes <= self.room:
+        if states.nbytes <= self.room:
             self.known[key] = states.cpu()
             self.room -= states.nbytes
         return states.float()
