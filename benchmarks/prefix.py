@@ -21,7 +21,7 @@ from tapered.devices import Compute
 
 from .measuring import hardware, interleave, ratio_with_error, read_runs, table
 
-STEPS = 8
+STEPS = 12  # a prompt of 500 tokens is read anew at every sixth step, and this holds two such periods
 SPARE_TOKENS = 10**7  # so that no checkpoint is saved on the way
 
 

@@ -27,6 +27,6 @@ def run_with_states(
     """The states at these depths, each `(batch, tokens, hidden)`. The last is the full depth's, after the norm."""
     body = model.base_model
     depth_pass = body.new_pass(depths[-1], keep=depths[:-1])
-    last = body(**inputs_after(prefix, ids), depth_pass=depth_pass).last_hidden_state
-    states = [*(depth_pass.states[depth] for depth in depths[:-1]), last]
-    return [state.reshape(*ids.shape, -1) for state in states]
+    with inputs_after(prefix, ids) as inputs:
+        last = body(**inputs, depth_pass=depth_pass).last_hidden_state
+    return [*(depth_pass.states[depth] for depth in depths[:-1]), last]

@@ -44,8 +44,9 @@ def score_labels(
     has_exits = is_tapered(model.config)
     if has_exits:
         depth_pass = model.base_model.new_pass(max(depths), keep=depths)
-        model.base_model(**inputs_after(prefix, ids), depth_pass=depth_pass)
-        outputs = {depth: state.reshape(*ids.shape, -1) for depth, state in depth_pass.states.items()}
+        with inputs_after(prefix, ids) as inputs:
+            model.base_model(**inputs, depth_pass=depth_pass)
+        outputs = depth_pass.states
     else:
         outputs = {max(depths): model(ids, use_cache=False).logits}
 

@@ -1,7 +1,8 @@
 """The tokens with which every row starts, such as a system prompt. A model reads them once, and not once a row."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from ..aliases import Config, Model
 from ..data.examples import Examples
 from ..families.configs import is_tapered, model_class
+from .prefix_attention import attending_to_prefix
 
 SHORTEST = 16  # tokens. Fewer save less than a second call of the model costs
+_LONGEST_SHORT_ROW = 128  # a longer row's scores for the prefix take more room than its own copy of the keys does
 
 
 def keeps_keys_and_values(config: Config, allows_windows: bool = True) -> bool:
@@ -58,10 +61,10 @@ class Prefix:
         self._cache: Cache | None = None
         if not self.length:
             return
-        config = model.config
+        config = self._config = model.config
         is_listed = config.family.kind == "listed"
         is_plain = is_listed and keeps_keys_and_values(config, allows_windows=False)
-        self._can_pack = is_plain and config._attn_implementation == "sdpa"
+        self._has_plain_attention = is_plain and config._attn_implementation == "sdpa"
         self._cache = DynamicCache(config=config)
         (run or model.base_model)(
             input_ids=torch.tensor([tokens], device=device),
@@ -88,36 +91,23 @@ class Prefix:
             layer.values = layer.values.expand(rows, -1, -1, -1)
         return cache
 
-    def before(self, ids: torch.Tensor) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def before(self, ids: torch.Tensor) -> Iterator[dict[str, Any]]:
         """See `inputs_after`."""
         rows, tokens = ids.shape
-        packed = self._rows_per_sequence(rows, tokens)
-        inputs = {
-            "input_ids": ids.reshape(rows // packed, packed * tokens),
-            "past_key_values": self.cache(rows // packed),
-            "use_cache": True,
-        }
-        if packed == 1:
-            return inputs
-        places = torch.arange(packed * tokens, device=ids.device)
-        owners = places // tokens
-        sees_row = (owners[:, None] == owners) & (places[:, None] >= places)
-        mask = torch.nn.functional.pad(sees_row, (self.length, 0), value=True)
-        return inputs | {"attention_mask": mask[None, None], "position_ids": (self.length + places % tokens)[None]}
-
-    def _rows_per_sequence(self, rows: int, tokens: int) -> int:
-        """Each sequence gets a copy of the prefix's keys. For single short rows, that would take most of the time."""
-        most = max(1, self.length // (2 * tokens)) if self._can_pack else 1
-        return max(count for count in range(1, most + 1) if rows % count == 0)
+        if not self._has_plain_attention or tokens > _LONGEST_SHORT_ROW:
+            yield {"input_ids": ids, "past_key_values": self.cache(rows), "use_cache": True}
+            return
+        assert self._cache is not None
+        positions = self.length + torch.arange(tokens, device=ids.device)[None]
+        with attending_to_prefix(self._config):
+            yield {"input_ids": ids, "position_ids": positions, "prefix_layers": self._cache.layers, "use_cache": False}
 
 
-def inputs_after(prefix: Prefix | None, ids: torch.Tensor) -> dict[str, Any]:
-    """The arguments of a call on `ids`, which are `(rows, tokens)` and follow any prefix.
-
-    The call may have several rows in one sequence, so reshape its states to `(rows, tokens, hidden)`.
-    """
+def inputs_after(prefix: Prefix | None, ids: torch.Tensor) -> contextlib.AbstractContextManager[dict[str, Any]]:
+    """The arguments of a call on `ids`, which are `(rows, tokens)` and follow any prefix. Make the call within it."""
     if prefix is None or not prefix.length:
-        return {"input_ids": ids, "use_cache": False}
+        return contextlib.nullcontext({"input_ids": ids, "use_cache": False})
     return prefix.before(ids)
 
 

@@ -29,19 +29,21 @@ def instructed(count):
     return [row | {"prompt": INSTRUCTION + row["prompt"]} for row in tiny.requests(count)]
 
 
-@pytest.mark.parametrize("tokens", [3, 30], ids=["several rows in a sequence", "one"])
-def test_the_states_are_those_of_the_whole_rows(family, tokens):
+@pytest.mark.parametrize("longest_short_row", [30, 29], ids=["short rows", "long rows"])
+def test_the_states_are_those_of_the_whole_rows(family, longest_short_row, monkeypatch):
+    monkeypatch.setattr("tapered.inference.prefix._LONGEST_SHORT_ROW", longest_short_row)
     model = tiny.tapered_model(family)
     assert can_share(model.config, 100) == (family not in RECURRENT)
     if family in RECURRENT:
         return
-    start, rows = torch.randint(3, tiny.VOCAB, (24,)), torch.randint(3, tiny.VOCAB, (4, tokens))
+    start, rows = torch.randint(3, tiny.VOCAB, (24,)), torch.randint(3, tiny.VOCAB, (4, 30))
     whole = run_with_states(model, torch.cat([start.expand(4, -1), rows], dim=1), [2, 6])
     prefix = Prefix(model, start.tolist(), CPU)
     for _ in range(2):  # using it leaves it as it was
         assert_close(
             run_with_states(model, rows, [2, 6], prefix), [state[:, 24:] for state in whole], atol=1e-4, rtol=1e-4
         )
+    assert_close(run_with_states(model, torch.cat([start.expand(4, -1), rows], dim=1), [2, 6]), whole)
 
 
 def test_a_rope_that_depends_on_the_length_is_not_shared_past_it():
@@ -50,7 +52,9 @@ def test_a_rope_that_depends_on_the_length_is_not_shared_past_it():
 
 
 @pytest.mark.parametrize("shape", [None, tiny.BLOCKS["shape"]], ids=["whole blocks", "some gone"])
-def test_healing_has_the_gradients_of_the_whole_rows(shape, tmp_path):
+@pytest.mark.parametrize("kept_scores", [0, 10**9], ids=["computed again", "kept"])
+def test_healing_has_the_gradients_of_the_whole_rows(shape, kept_scores, tmp_path, monkeypatch):
+    monkeypatch.setattr("tapered.inference.prefix_attention._MOST_KEPT_SCORES", kept_scores)
     teacher, student = tiny.tapered_model(depth_sampler=None), tiny.tapered_model(depth_sampler=None, shape=shape)
     rows = read_task_rows(instructed(8), tiny.tokenizer(), student.config, None)
     start = shared_prefix(rows, student.config)

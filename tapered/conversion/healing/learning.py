@@ -91,21 +91,18 @@ class HealingTrainer(TaperedTrainer):
         depth_pass = body.new_pass(full, keep=[*depths, *drawn])
         last_states = []
 
-        def by_row(state: torch.Tensor) -> torch.Tensor:
-            return state.reshape(*ids.shape, -1)
-
         # The head is much of a small model's work, so it sees only the scored positions.
         def only_scored(head: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
-            last_states.append(by_row(args[0]))
-            exits = [body.read_exit(by_row(depth_pass.states[depth])[scored], depth) for depth in drawn]
+            last_states.append(args[0])
+            exits = [body.read_exit(depth_pass.states[depth][scored], depth) for depth in drawn]
             return torch.stack([last_states[0][scored], *exits])
 
         if self._prefix is None:
             run = functools.partial(model, logits_to_keep=1)
             with torch.set_grad_enabled(not self.is_fsdp_enabled):  # FSDP frees a layer after one call's gradients
                 self._prefix = Prefix(self.model, self.prefix_tokens, ids.device, run)
-        inputs = inputs_after(self._prefix, ids)
-        self._prefix.forget_gradients()  # they reach the weights through these inputs, and can do so only once
-        with self.model.get_output_embeddings().register_forward_pre_hook(only_scored):
+        head = self.model.get_output_embeddings()
+        with inputs_after(self._prefix, ids) as inputs, head.register_forward_pre_hook(only_scored):
             outputs = model(**inputs, exit_depth=full, depth_pass=depth_pass, loss_watch=False)
-        return outputs.logits, [*(by_row(depth_pass.states[depth]) for depth in depths), *last_states]
+        self._prefix.forget_gradients()  # they reach the weights through these outputs, and can do so only once
+        return outputs.logits, [*(depth_pass.states[depth] for depth in depths), *last_states]
