@@ -17,9 +17,7 @@ from .examples import Examples
 from .reading import Reading
 from .rows import MOST_TURNS, Record, about_row, check_characters
 from .sources import Data, explained
-from .task_rows import inside_answers, special_tokens_among, stored, with_fitting_switch
-from .template_options import fixed_options
-from .tokens import check_vocabulary, token_limit
+from .task_rows import Tally, stored, with_fitting_switch
 
 _CONTEXT_TOKENS = 8
 
@@ -115,15 +113,17 @@ class Request:
             return []
         if not self.is_labelled and self.written is None:
             return [Question(sequences[0].ids)]
-        questions = []
-        for sequence in sequences:
-            start = 0
-            for is_answer, run in itertools.groupby(sequence.is_answer):
-                stop = start + len(list(run))
-                if is_answer:
-                    questions.append(Question(sequence.ids[:start], sequence.ids[start:stop]))
-                start = stop
-        return questions
+        return [question for sequence in sequences for question in questions_in(sequence.ids, sequence.is_answer)]
+
+
+def questions_in(ids: list[int], is_answer: list[bool]) -> Iterator[Question]:
+    """One for each run of answer tokens in a sequence."""
+    start = 0
+    for is_run_answer, run in itertools.groupby(is_answer):
+        stop = start + len(list(run))
+        if is_run_answer:
+            yield Question(ids[:start], ids[start:stop])
+        start = stop
 
 
 def _plainly(text: str) -> str:
@@ -184,12 +184,10 @@ def _requests_in(part: Data, tokenizer: Tokenizer | None) -> Iterator[Request]:
 
 
 def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> tuple[list[Request], Reading]:
-    reading = Reading(str(data), answers_only=True, template_options=fixed_options(tokenizer))
-    encoder = RowEncoder(tokenizer, longest)
-    limit = token_limit(data)
+    tally = Tally(data, tokenizer, config)
+    reading = tally.reading
     requests = []
-    answer_tokens: set[int] = set()
-    for number, (request, sequences) in enumerate(_encoded(data, encoder), 1):
+    for number, (request, sequences) in enumerate(_encoded(data, RowEncoder(tokenizer, longest)), 1):
         if not all(sequence.is_whole for sequence in sequences):
             reading.long_rows += 1
             continue
@@ -198,13 +196,8 @@ def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> tup
         reading.rows += 1
         reading.open_rows += not request.is_labelled
         for sequence in sequences:
-            check_vocabulary(sequence.ids, config.vocab_size)
-            answer_tokens.update(inside_answers(sequence))
-            reading.tokens += len(sequence.ids)
-        if not reading.start:
-            reading.note_start(tokenizer.decode(sequences[0].ids))
-        if reading.tokens >= limit:
-            reading.is_stopped = True
+            tally.add(sequence)
+        if reading.is_stopped:
             break
 
     fix = "Raise --seq-len, or shorten them." if longest < config.max_position_embeddings else "Shorten them."
@@ -214,8 +207,7 @@ def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> tup
         warnings.warn(
             f"{reading.long_rows:,} rows of {data} pass {longest} tokens, and are left out. {fix}", stacklevel=1
         )
-    reading.special_tokens = special_tokens_among(answer_tokens, tokenizer)
-    return requests, reading
+    return requests, tally.finished()
 
 
 def _encoded(data: Data, encoder: RowEncoder) -> Iterator[tuple[Request, list[Encoded]]]:

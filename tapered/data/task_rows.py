@@ -65,27 +65,43 @@ def with_fitting_switch(read: Callable[[Data, Tokenizer], Result], data: Data, t
         raise
 
 
+class Tally:
+    """Checks the sequences of `data` as they are read, and keeps the account of their tokens in `reading`."""
+
+    def __init__(self, data: Data, tokenizer: Tokenizer, config: Config) -> None:
+        self.reading = Reading(str(data), answers_only=True, template_options=fixed_options(tokenizer))
+        self.tokenizer = tokenizer
+        self.vocabulary_size = config.vocab_size
+        self.limit = token_limit(data)
+        self._answer_tokens: set[int] = set()
+
+    def add(self, sequence: Encoded) -> None:
+        check_vocabulary(sequence.ids, self.vocabulary_size)
+        if not self.reading.start:
+            self.reading.note_start(self.tokenizer.decode(sequence.ids))
+        self._answer_tokens.update(_inside_answers(sequence))
+        self.reading.tokens += len(sequence.ids)
+        self.reading.is_stopped = self.reading.tokens >= self.limit
+
+    def finished(self) -> Reading:
+        self.reading.special_tokens = special_tokens_among(self._answer_tokens, self.tokenizer)
+        return self.reading
+
+
 def _read(data: Data, tokenizer: Tokenizer, config: Config, longest: int) -> Examples:
-    reading = Reading(str(data), answers_only=True, template_options=fixed_options(tokenizer))
-    limit = token_limit(data)
-    answer_tokens: set[int] = set()
+    tally = Tally(data, tokenizer, config)
 
     def noted_sequences() -> Iterator[tuple[int, Encoded]]:
-        for number, sequence in _sequences(data, RowEncoder(tokenizer, longest), reading):
-            check_vocabulary(sequence.ids, config.vocab_size)
-            if not reading.start:
-                reading.note_start(tokenizer.decode(sequence.ids))
+        for number, sequence in _sequences(data, RowEncoder(tokenizer, longest), tally.reading):
             yield number, sequence
             if sequence.has_answer:
-                answer_tokens.update(inside_answers(sequence))
-                reading.tokens += len(sequence.ids)
-            if reading.tokens >= limit:
-                reading.is_stopped = True
+                tally.add(sequence)
+            if tally.reading.is_stopped:
                 return
 
     rows = stored(noted_sequences())
     _report_cut_rows(data, rows.is_whole.tolist(), rows.left_out, longest, config)
-    reading.special_tokens = special_tokens_among(answer_tokens, tokenizer)
+    reading = tally.finished()
     reading.show()
     return replace(rows, reading=reading)
 
@@ -118,7 +134,7 @@ def special_tokens_among(tokens: set[int], tokenizer: Tokenizer) -> list[str]:
     return [added[token].content for token in sorted(tokens & added.keys()) if added[token].special]
 
 
-def inside_answers(sequence: Encoded) -> Iterator[int]:
+def _inside_answers(sequence: Encoded) -> Iterator[int]:
     """The tokens of its answers, without the one that ends each."""
     for token, (is_answer, goes_on) in zip(sequence.ids, itertools.pairwise(sequence.is_answer), strict=False):
         if is_answer and goes_on:

@@ -15,7 +15,7 @@ from ..configuration.quantized_blocks import BLOCK
 from ..data.examples import stop_tokens
 from ..data.templates import ChatTemplate
 from ..errors import TaperedError, require
-from ..inference.exact_match import steering_settings
+from ..inference.greedy import steering_settings
 from ..progress import progress
 from .gguf_architectures import Architecture, add_settings, architecture_for, choose_architecture, context_length
 from .gguf_checking import SAMPLE_CHAT, token_differences

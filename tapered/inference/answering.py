@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,12 @@ from ..data.encoding import RowEncoder
 from ..data.examples import common_start, stop_tokens
 from ..data.requests import Question, Request, Written, expected_texts, text_after
 from ..progress import progress
-from .exact_match import GREEDY, steering_settings, stop_strings
+from .greedy import GREEDY, steering_settings, stop_strings
 from .metrics import Metric
 from .prefix import SHORTEST, Prefix, cache_bytes, can_share, generation_arguments, keeps_keys_and_values
 
 DEFAULT_NEW_TOKENS = 256
-_MOST_TOKENS_PER_TOKEN = 2  # an answer always has room for this many times the tokens of the expected one
+MOST_TOKENS_PER_TOKEN = 2  # an answer always has room for this many times the tokens of the expected one
 _MOST_ROWS = 128
 _MOST_PROMPT_TOKENS = 8192
 _CACHE_BYTES = {"cuda": 8 << 30, "cpu": 2 << 30}
@@ -66,7 +66,7 @@ class _LeaveStragglers(StoppingCriteria):
 
 
 class Answerer:
-    """`model` is wholly on its device. `depth` is the exit to use, if not the model's own."""
+    """`depth` is the exit to use, if not the model's own. `device` is where it runs, if it is streamed there."""
 
     def __init__(
         self,
@@ -74,8 +74,10 @@ class Answerer:
         encoder: RowEncoder,
         new_tokens: int = DEFAULT_NEW_TOKENS,
         depth: int | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self.model = model
+        self.device = device or model.device
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
         self.new_tokens = new_tokens
@@ -92,9 +94,10 @@ class Answerer:
         """`None` for a row that is too long. With a `title`, it shows its progress."""
         by_row = [request.questions(self.encoder) for request in requests]
         questions = list(itertools.chain(*by_row))
-        self._learn_ends(requests, questions)
+        if any(isinstance(request.asked, Chat) for request in requests):
+            self._stop_at(self.encoder.answer_ends)
         with progress(title or "", total=len(questions), unit="answer", leave=False, disable=not title) as bar:
-            written = iter(self._answers(questions, bar.update))
+            written = iter(self.answer(questions, bar.update))
         rows: list[RowAnswers | None] = []
         for asked in by_row:
             expected = expected_texts(asked, self.tokenizer)
@@ -102,15 +105,15 @@ class Answerer:
             rows.append(answers if asked else None)
         return rows
 
-    def _learn_ends(self, requests: Sequence[Request], questions: Sequence[Question]) -> None:
-        """It stops wherever exact match takes an answer to end."""
-        ends = [question.answer[-1] for question in questions if question.answer]
-        if any(isinstance(request.asked, Chat) for request in requests):
-            ends += self.encoder.answer_ends
-        self._ends = list(dict.fromkeys([*self._ends, *ends]))
+    def _stop_at(self, tokens: Iterable[int]) -> None:
+        self._ends = list(dict.fromkeys([*self._ends, *tokens]))
 
-    def _answers(self, questions: Sequence[Question], on_answers: Callable[[int], Any]) -> list[Written]:
-        prefix = Prefix(self.model, self._shared_tokens(questions), self.model.device)
+    def answer(
+        self, questions: Sequence[Question], on_answers: Callable[[int], Any] = lambda count: None
+    ) -> list[Written]:
+        """It also stops at any token that ends an expected answer."""
+        self._stop_at(question.answer[-1] for question in questions if question.answer)
+        prefix = Prefix(self.model, self._shared_tokens(questions), self.device)
         answers: dict[int, Written] = {}
         while len(answers) < len(questions):
             waiting = [index for index in range(len(questions)) if index not in answers]
@@ -131,7 +134,7 @@ class Answerer:
         return shared.tolist() if len(shared) >= SHORTEST and can_share(self.model.config, longest) else []
 
     def _room(self, question: Question) -> int:
-        wanted = max(self.new_tokens, _MOST_TOKENS_PER_TOKEN * len(question.answer or ()))
+        wanted = max(self.new_tokens, MOST_TOKENS_PER_TOKEN * len(question.answer or ()))
         return min(wanted, self._positions - len(question.prompt))
 
     @property
@@ -155,7 +158,7 @@ class Answerer:
 
     def _most_rows(self, length: int) -> int:
         row_bytes = cache_bytes(self.model.config.get_text_config(), length)
-        room = _CACHE_BYTES.get(self.model.device.type, _CACHE_BYTES["cpu"])
+        room = _CACHE_BYTES.get(self.device.type, _CACHE_BYTES["cpu"])
         return min(_MOST_ROWS, int(room / row_bytes))
 
     def _generate(self, questions: list[Question], prefix: Prefix) -> list[Written | None]:

@@ -10,7 +10,7 @@ import torch
 from .. import conversion
 from ..aliases import Model, Tokenizer
 from ..conversion.corpora.corpus import Objective
-from ..conversion.corpora.task import Task
+from ..conversion.corpora.task import TASK_OBJECTIVE, Task
 from ..conversion.cut import Cut
 from ..conversion.cutting.narrowing import halve
 from ..conversion.healing.steps import Steps
@@ -61,6 +61,8 @@ class Course:
         training: Sequence[Request],
         search: Sequence[Request],
         setting: Setting,
+        objective: Objective = TASK_OBJECTIVE,
+        varies_rows: bool = False,
     ) -> None:
         self.source = source
         self.tokens = tokens
@@ -74,8 +76,9 @@ class Course:
             data=self.rows, eval_data=held_out, answers_only=True, heal_tokens=1, vary_rows=True, seed=setting.seed
         )
         self.task = Task(options, self.start.config, tokenizer, setting.compute)
+        self.task.objective = objective
         self.teacher_prefix = self.in_source_tokens(self.task.prefix)
-        self.varies_rows = False
+        self.varies_rows = varies_rows
 
     def in_source_tokens(self, ids: Sequence[int]) -> list[int]:
         return list(ids) if self.tokens is None else [self.tokens[token] for token in ids]

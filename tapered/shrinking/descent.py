@@ -8,7 +8,7 @@ import numpy as np
 from ..aliases import Model
 from ..configuration.counting import total_parameters
 from ..conversion.corpora.corpus import count_rows_with_tokens
-from ..conversion.corpora.task import AGREEMENT_OBJECTIVE
+from ..conversion.corpora.task import AGREEMENT_OBJECTIVE, TASK_OBJECTIVE
 from ..conversion.cut import Cut
 from ..conversion.lens.fitting import with_lens
 from ..data import Examples
@@ -121,11 +121,15 @@ class Descent:
         if tokens is not None and job.ladder.trimming is not None:
             tokenizer = job.ladder.trimming.tokenizer_with(tokens, self.source.config)
         course = Course(
-            self.source, tokens, job.as_served(tokenizer), self.prepared.training, self.prepared.search, job.setting
+            self.source,
+            tokens,
+            job.as_served(tokenizer),
+            self.prepared.training,
+            self.prepared.search,
+            job.setting,
+            TASK_OBJECTIVE if job.split.has_labels else AGREEMENT_OBJECTIVE,
+            self.journal.varies_rows,
         )
-        course.varies_rows = self.journal.varies_rows
-        if not job.split.has_labels:
-            course.task.objective = AGREEMENT_OBJECTIVE
         if job.options.drop_system_prompt:
             line_up(course, self._openings)
         self._course = course

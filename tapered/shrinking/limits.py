@@ -9,7 +9,7 @@ from .options import Options
 
 _TRAINING_PASSES = 4  # a step with a teacher takes about as long as this many readings of its tokens
 _CUTTING_TOKENS = 40_000  # and the first cut as long as reading this many
-_CLOSING_SECONDS = 20  # to time the models, and to write the result
+_CLOSING_SECONDS = 30  # to time the models and write the result, and for Python to start and end
 
 
 class Limits:

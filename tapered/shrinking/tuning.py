@@ -38,8 +38,7 @@ class Tuning:
         self.journal = workshop.journal
         self.source = source
         job = workshop.job
-        self.course = Course(source, None, job.tokenizer, *rows, job.setting)
-        self.course.task.objective = _OBJECTIVE
+        self.course = Course(source, None, job.tokenizer, *rows, job.setting, _OBJECTIVE)
         self._spared_seconds = (1 - _TIME_SHARE) * 60 * (job.options.minutes or 0)  # for all that follows
 
     @property

@@ -141,6 +141,30 @@ def test_labels_that_are_special_tokens_are_scored_and_shown(tmp_path):
 
 @pytest.mark.slow
 @needs_llama_cpp
+def test_a_gguf_file_is_scored_on_reasoning_and_tool_calls(tmp_path):
+    tokenizer = for_chat(tiny.tokenizer())
+    thought = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ m.content }}", thought + "{{ m.content }}" + calls)
+
+    def calling(row):
+        call = {"name": "give", "arguments": {"food": row["completion"].strip()}}
+        answer = {"role": "assistant", "content": "", "reasoning_content": "the barn", "tool_calls": [call]}
+        return {"messages": [{"role": "user", "content": row["prompt"]}, answer]}
+
+    tuned = train(save(tmp_path / "in", tokenizer), tmp_path / "out", [*map(calling, tiny.requests(400))], 200)
+    test = tiny.requests(8, seed=1)
+    test[0]["completion"] = " hens"  # which it never learned
+    rows = [*map(calling, test)]
+    tapered.export(tuned, tmp_path / "a.gguf")
+    served = tapered.evaluate(tmp_path / "a.gguf", rows, answers_to=tmp_path / "answers.jsonl")
+    assert 0.5 <= served.exact_match == tapered.evaluate(tuned, rows, answers_only=True).exact_match < 1
+    first = json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[0])
+    assert first["expected"] == '<think>the barn</think>give {"food": "hens"}'
+
+
+@pytest.mark.slow
+@needs_llama_cpp
 @pytest.mark.parametrize("options", [{}, {"date_string": "1 May 2020"}])
 def test_the_server_gives_a_template_no_date_that_transformers_does_not(options, tmp_path):
     dated = '{% if not date_string is defined %}{% set date_string = "Lammas" %}{% endif %}{{ date_string }}'
