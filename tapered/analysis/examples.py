@@ -95,7 +95,7 @@ def read_examples(
         examples = [_fit(example, length) for example in examples]
         ids = [token for example in examples for token in (*example.prompt, *example.answer)]
         check_vocabulary(ids, config.vocab_size)
-        start = tokenizer.decode([*examples[0].prompt, *examples[0].answer])
+        start = tokenizer.decode([*examples[0].prompt, *examples[0].answer], clean_up_tokenization_spaces=False)
         Reading(str(data), list(columns), rows=len(rows), tokens=len(ids), start=start).show()
     if len(examples) < MIN_PROFILE_ROWS:
         raise TaperedError(f"The data gives only {len(examples)} examples. Give enough for {MIN_PROFILE_ROWS}.")

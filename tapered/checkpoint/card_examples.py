@@ -30,6 +30,8 @@ def text_example(has_remote_code: bool, has_template: bool, task: dict[str, Any]
     ]
     if task is not None:
         lines.append('prompt = "..."  # a request, written as in the rows of its task')
+        if "prompt_ending" in task:
+            lines.append(f"prompt = prompt.rstrip() + {task['prompt_ending']!r}  # as all of those end")
     elif has_template:
         lines.append('prompt = "What is the capital of France?"')
     else:

@@ -83,6 +83,13 @@ def work_folder(out: Path) -> Path:
     return out / _INNER_WORK if is_apart else out.with_name(f".{out.name}.partial")
 
 
+def _share_weights(result: Path, like: Path) -> None:
+    """safetensors writes files that only their owner can read. They get what the umask gave the folder `like`."""
+    for file in result.rglob("*.safetensors"):
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            file.chmod(like.stat().st_mode & 0o666)
+
+
 @contextlib.contextmanager
 def staged(out: Path, overwrite: bool, is_resumed: bool = False, job: dict[str, Any] | None = None) -> Iterator[Path]:
     """Lock `out`, and yield a path to write to in a hidden work folder. On success that becomes `out`.
@@ -116,6 +123,7 @@ def staged(out: Path, overwrite: bool, is_resumed: bool = False, job: dict[str, 
             _refuse_if_used(out, out)
         _clear(work)
         yield result
+        _share_weights(result, like=work)
         if not overwrite and _holds_anything(out):
             aside = result.rename(work.with_name(f"{out.stem}-{uuid.uuid4().hex[:8]}{out.suffix}"))
             raise TaperedError(f"Something else wrote to {out} meanwhile, so the result is in {aside}. Use it there.")

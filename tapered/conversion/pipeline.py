@@ -212,8 +212,8 @@ def say_if_padded_when_served(budget: Budget) -> None:
     has_uneven_layers = not budget.is_even and any(kind in budget.kinds for kind in BLOCK_KINDS)
     if has_uneven_layers and not is_served_unpadded(budget.source):
         print(
-            f"In llama.cpp or as a stock model, every layer of this {family} model is padded to the largest, which "
-            "undoes much of the cut. If you will serve it so, add --schedule uniform.",
+            f"In llama.cpp or as a stock model, every layer of this {family} model is padded to the largest. If the "
+            "layers come to differ, that undoes much of the cut. If you will serve it so, add --schedule uniform.",
             file=sys.stderr,
         )
 

@@ -19,7 +19,7 @@ def job_date(out: Path | None) -> str:
 def begin_job(folder: Path, date: str) -> None:
     """Make the job's folder, and say what an earlier run has left."""
     if any(folder.glob("*")):
-        print("Resuming the healing that an earlier run began.", file=sys.stderr)
+        print("Resuming an earlier run, from the last answers, round or checkpoint that it saved.", file=sys.stderr)
     elif any(folder.parent.glob("*/*")):
         warnings.warn(
             "An earlier run into this output had another source, data or options, so this one starts afresh. "

@@ -4,6 +4,7 @@ A token that just one row has is left out with those that none has. Its word is 
 will be split in use, so the model learns from such splits.
 """
 
+import functools
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -95,9 +96,8 @@ class Trimming:
         source = self.source_tokenizer
         spelled = tokenizer(_AWKWARD_TEXT).input_ids
         is_in_range = len(tokenizer) <= len(ids) + len(self._without_embedding)
-        if not is_in_range or source.decode([ids[token] for token in spelled]) != source.decode(
-            source(_AWKWARD_TEXT).input_ids
-        ):
+        decode = functools.partial(source.decode, clean_up_tokenization_spaces=False)
+        if not is_in_range or decode([ids[token] for token in spelled]) != decode(source(_AWKWARD_TEXT).input_ids):
             raise TaperedError("This tokenizer does not load as it was trimmed. Drop vocabulary from --cut.")
 
 

@@ -74,7 +74,8 @@ def choose_columns(row: Row, needs_answer: bool) -> Columns:
     elif not choices:
         choices = _only_candidate(row)
     if len(choices) != 1:
-        raise TaperedError(f"Its columns are: {', '.join(row)[:300]}. {_advice(row)}")
+        filled = [name for name, value in row.items() if not is_empty(value)]
+        raise TaperedError(f"Its columns are: {', '.join(row)[:300]}. {naming_advice(filled)}")
     return choices[0]
 
 
@@ -95,9 +96,10 @@ def _is_no_text(name: str, value: Any) -> bool:
     return not name or bool(_KEY_NAME.fullmatch(name) or _NUMBER.fullmatch(str(value)))
 
 
-def _advice(row: Row) -> str:
-    prompts = [name for name in _PROMPT_NAMES if not is_empty(row.get(name))]
-    answers = [name for name in _ANSWER_NAMES if not is_empty(row.get(name))]
+def naming_advice(names: Sequence[str]) -> str:
+    """How to say which of these columns, in lower case, are to be read."""
+    prompts = [name for name in _PROMPT_NAMES if name in names]
+    answers = [name for name in _ANSWER_NAMES if name in names]
     if len(prompts) == 1 and len(answers) == 1:
         return f"To read a prompt and its answer, give --text-column {prompts[0]} --text-column {answers[0]}."
     return "Name the one to read with --text-column. Repeat that to read several, such as a prompt and then its answer."

@@ -75,7 +75,7 @@ class RowEncoder:
             if not answer or answer.isspace():
                 raise TaperedError("has no answer. Correct or remove it.")
             check_characters(record.content)
-            prompt_ids, answer_ids = self.pair("\n".join(filter(None, prompts)) + record.joint, answer)
+            prompt_ids, answer_ids = self.pair(record.prompt, answer)
             if answer_ids[-1:] != [self.tokenizer.eos_token_id]:
                 answer_ids.append(self.tokenizer.eos_token_id)
             return [self._within_limit(prompt_ids + answer_ids, _marks(prompt_ids, answer_ids))]

@@ -11,6 +11,7 @@ from .rows import Record
 
 _SHOWN_CHARACTERS = 160
 _MOST_UNREAD_NAMES = 20
+_LONGEST_ENDING = 16
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Reading:
     template_options: dict[str, Any] = field(default_factory=dict)  # all that were fixed while it was read
     has_system_prompts: bool = False
     shared: dict[str, Any] | None = None  # the "system_prompt" and the "tools", where every row has the same
+    prompt_ending: str | None = None  # the white space with which every plain prompt ends, if there are any
     special_tokens: list[str] = field(default_factory=list)  # those within answers, which a server must show
     open_rows: int = 0  # of `rows`, those that ask and have no answer
     long_rows: int = 0  # that were left out for their length
@@ -51,10 +53,18 @@ class Reading:
             self.is_chat = self.has_answers = True
             self.has_system_prompts |= bool(record.content.system_prompt)
             told = {"system_prompt": record.content.system_prompt, "tools": record.content.tools}
-        elif len(record.content) > 1:
-            self.has_answers = True
+        else:
+            self.has_answers |= len(record.content) > 1
+            if self.answers_only:
+                self._note_ending(record.prompt)
         so_far = told if self.shared is None else self.shared
         self.shared = {name: value for name, value in so_far.items() if value and told.get(name) == value}
+
+    def _note_ending(self, prompt: str) -> None:
+        ending = prompt[len(prompt.rstrip()) :] if self.prompt_ending is None else self.prompt_ending
+        while not prompt.endswith(ending):
+            ending = ending[1:]
+        self.prompt_ending = ending[-_LONGEST_ENDING:]
 
     def note_start(self, text: str) -> None:
         """Keep the first text that is given, to show."""
@@ -67,6 +77,8 @@ class Reading:
             facts["template_options"] = self.template_options
         if self.answers_only and self.has_system_prompts:
             facts["has_system_prompts"] = True
+        if self.prompt_ending and not self.is_chat:
+            facts["prompt_ending"] = self.prompt_ending
         if self.special_tokens:
             facts["special_tokens"] = self.special_tokens
         if self.answers_only:

@@ -146,7 +146,7 @@ def _prompt_of(record: Record) -> tuple[str, bool]:
     *prompts, answer = record.content if len(record.content) > 1 else [*record.content, ""]
     if not any(prompts):
         raise TaperedError("has no prompt. Correct or remove it.")
-    return "\n".join(filter(None, prompts)) + record.joint, bool(answer.strip())
+    return record.prompt, bool(answer.strip())
 
 
 def text_after(prompt: list[int], tokens: list[int], tokenizer: Tokenizer) -> str:

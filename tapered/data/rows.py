@@ -38,6 +38,12 @@ class Record:
     joint: str = ""  # between a prompt and its answer, where the shape does not leave that to the row
     unread: tuple[str, ...] = ()
 
+    @property
+    def prompt(self) -> str:
+        """Of a row that is no chat: all that comes before its answer, or its only text."""
+        assert not isinstance(self.content, Chat)
+        return "\n".join(filter(None, self.content[:-1] or self.content)) + self.joint
+
     def text(self, tokenizer: Tokenizer) -> str:
         """The whole row as running text."""
         with about_row(self.number):

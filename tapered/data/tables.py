@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import TaperedError
 from ..global_effects import allow_long_csv_cells
-from .columns import Row
+from .columns import Row, naming_advice, wanted_names
 from .values import Cell
 
 _TITLE_ROWS = 10
@@ -103,8 +103,10 @@ def _find_header(texts: list[str], wanted: Collection[str], delimiters: str) -> 
     header = _named_header(lines, wanted) or _lone_header(lines)
     if header is None:
         columns = next((line.cells for line in lines if len(line.cells) > 1), lines[0].cells if lines else [])
+        advice = naming_advice([name.casefold() for name in columns])
+        missing = "" if wanted == wanted_names(()) else f"It has no column {' or '.join(sorted(wanted))}. "
         raise TaperedError(
-            f"Its columns are: {', '.join(columns)[:300]}. Name the one to read with --text-column, or add a header."
+            f"{missing}Its columns are: {', '.join(columns)[:300]}. {advice} If those are not names, add a header."
         )
     return header.position, header.delimiter
 

@@ -78,7 +78,7 @@ class Tally:
     def add(self, sequence: Encoded) -> None:
         check_vocabulary(sequence.ids, self.vocabulary_size)
         if not self.reading.start:
-            self.reading.note_start(self.tokenizer.decode(sequence.ids))
+            self.reading.note_start(self.tokenizer.decode(sequence.ids, clean_up_tokenization_spaces=False))
         self._answer_tokens.update(_inside_answers(sequence))
         self.reading.tokens += len(sequence.ids)
         self.reading.is_stopped = self.reading.tokens >= self.limit

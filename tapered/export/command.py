@@ -3,9 +3,9 @@
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from ..aliases import Name
+from ..checkpoint.asking import how_to_ask
 from ..checkpoint.history import Step, learned_task, public_name
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.output import check_output, staged
@@ -72,23 +72,9 @@ def export(
         serving = _write(source, writer, step, result)
     if format == "gguf":
         step.notes.append(f"The file takes {path.stat().st_size / 1e6:,.1f} MB.")
-    step.notes += _how_to_ask(learned_task(source.earlier_steps()))
+    step.notes += how_to_ask(learned_task(source.earlier_steps()))
     shown = str(Path(out)) if not str(out).startswith("-") else f"./{out}"
     return "\n".join([*step.notes, f"Wrote {shown}. Serve it with:", serving.format(shlex.quote(shown))])
-
-
-def _how_to_ask(task: dict[str, Any] | None) -> list[str]:
-    """What a client must do, for a model that learned a task, to send the prompts that it learned from."""
-    if task is None:
-        return []
-    if task.get("drops_system_prompt"):
-        return ["It needs no system prompt, and its chat template leaves out any that is sent."]
-    if not task["is_chat"]:
-        return ["It learned its task with no chat template, so send prompts to /v1/completions."]
-    told = [name.replace("_", " ") for name in ("system_prompt", "tools") if task.get(name)]
-    if not told:
-        return []
-    return [f"With every request, send the {' and '.join(told)} of its task, which the checkpoint's card shows."]
 
 
 def _write(source: Source, writer: Writer, step: Step, result: Path) -> str:

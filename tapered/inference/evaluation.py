@@ -14,6 +14,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..aliases import Model, Name, Tokenizer
+from ..checkpoint.asking import warn_if_ended_otherwise
 from ..checkpoint.loading import chosen_depth
 from ..data import Data, DataLike, Tokens, local_paths, read_task_rows, tokenize, window_length
 from ..data.examples import IGNORED, evenly_spaced
@@ -166,6 +167,8 @@ class _Job:
 
     def on_answers(self, data: DataLike) -> Evaluation:
         all_rows = read_task_rows(data, self.tokenizer, self.config, self.seq_len)
+        if all_rows.reading is not None:
+            warn_if_ended_otherwise(self.subject.source, all_rows.reading.prompt_ending)
         rows = all_rows.spread(self.samples)
         with self._model() as model:
             scores = score_answers(model, rows, self.tokenizer, self.depth, self.depths, model.device)

@@ -10,6 +10,7 @@ import torch
 from transformers import TextStreamer
 
 from ..aliases import Config, Name, Tokenizer
+from ..checkpoint.asking import warn_if_ended_otherwise
 from ..checkpoint.history import learned_task
 from ..checkpoint.loading import chosen_depth
 from ..checkpoint.source import Source
@@ -92,6 +93,7 @@ def generate(
     encoder = RowEncoder(tokenizer, config.max_position_embeddings)
     is_chat = bool(tokenizer.chat_template) and not raw
     ids = _prompt_ids(encoder, prompt, is_chat, learned_task(source.recorded_steps()))
+    warn_if_ended_otherwise(source, None if is_chat else prompt)
     check_vocabulary(ids, config.vocab_size)
     room = config.max_position_embeddings - len(ids)
     if room < 1:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..aliases import Tokenizer
+from ..checkpoint.asking import warn_if_ended_otherwise
 from ..checkpoint.loading import chosen_depth
 from ..data import Data, window_length
 from ..data.encoding import RowEncoder
@@ -45,6 +46,7 @@ class InTorch:
         """The rows, and the number that were left out as too long."""
         requests, reading = read_requests(data, self.tokenizer, self.subject.config, self.longest)
         reading.show()
+        warn_if_ended_otherwise(self.subject.source, reading.prompt_ending)
         self.tokenizer = with_options(self.tokenizer, reading.template_options)
         return requests, reading.long_rows
 

@@ -73,7 +73,7 @@ def shrink(
         with staged(folder, overwrite, job=step.job(data, settings.eval_data)) as result, torch.random.fork_rng([]):
             wait_for_all()  # the others may use the work folder, now that it is cleared
             descent = _search(job, started)
-            report = write_result(descent, writer, step, result)
+            report = write_result(descent, writer, step, result, tuned_to)
             if tuned_folder is not None and report.untuned_score is not None:
                 write_tuned(descent, step, tuned_folder)
             del descent  # its models map files of the work folder, which Windows and NFS could not remove

@@ -184,10 +184,8 @@ class Descent:
         leg.other_seconds += self._scoring_seconds
         leg.tokens = round(leg.steps * course.steps.tokens_per_step)
         figure = "keeps" if self.job.split.has_labels else "agrees on"
-        verdict = "enough" if self.search.passes(leg) else f"below {self.search.aim(leg):.3f}"
-        self.workshop.say(
-            f"Size {leg.size:.3f} {figure} {leg.score:.3f} after {leg.tokens:,} tokens, which is {verdict}."
-        )
+        verdict = "That passes" if self.search.passes(leg) else f"Passing takes {self.search.aim(leg):.3f}"
+        self.workshop.say(f"Size {leg.size:.3f} {figure} {leg.score:.3f} after {leg.tokens:,} more tokens. {verdict}.")
 
 
 def _name(number: int) -> str:

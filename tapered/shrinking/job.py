@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..aliases import Model, Tokenizer
+from ..checkpoint.asking import warn_if_ended_otherwise
 from ..checkpoint.loading import fingerprint
 from ..checkpoint.output import KEEP, work_folder
 from ..checkpoint.source import Source
@@ -74,6 +75,7 @@ class Job:
         requests, reading = read_requests(Data.of(data), self.tokenizer, self.source.config, self._longest)
         reading.drops_system_prompt = self.options.drop_system_prompt
         reading.show()
+        warn_if_ended_otherwise(self.source, reading.prompt_ending)
         self.readings[role] = reading
         self.tokenizer = with_options(self.tokenizer, reading.template_options)  # the rows may have settled one
         return requests

@@ -54,12 +54,10 @@ class Ladder:
         lowest = 2 * size if self.budget(size).halves_hidden_size else size / _LEAST_GAIN
         return [*itertools.takewhile(lambda rung: rung > lowest, _usual_sizes()), size]
 
-    def below(self, rung: float, size: float) -> float | None:
-        """The rung to try after a model of `size` that was cut for `rung`."""
+    def all_below(self, rung: float, size: float) -> list[float]:
+        """The rungs left after a model of `size`, which may be far smaller than the `rung` that it was cut for."""
         lower = [each for each in self.rungs if each < rung]
-        if self.options.size is None:
-            lower = [each for each in lower if each <= _LEAST_GAIN * size]
-        return lower[0] if lower else None
+        return [each for each in lower if each <= _LEAST_GAIN * size or each == self.options.size]
 
     def vocabulary_rungs(self, rung: float) -> list[float]:
         """The sizes for which the vocabulary has been trimmed by this rung, in order. One trimming serves a few."""

@@ -79,7 +79,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if check_positive("keep", self.keep) > 1:
-            raise TaperedError(f"keep is {self.keep}. Give a share of at most 1, such as 0.97.")
+            raise TaperedError(f"keep is {self.keep}. Give a share of at most 1, such as --keep 0.97.")
         if self.size is not None and check_size(self.size) >= 1:
             raise TaperedError(f"size is {self.size}. Give a share below 1, such as 0.2.")
         if self.minutes is not None:

@@ -41,6 +41,7 @@ class ShrinkReport:
     seconds: float = 0.0
     page: str | None = None
     work: str | None = None  # the folder from which the same command goes on, after a miss for lack of time or tokens
+    judging: str = ""  # the command that compares it with its source on other rows
     commands: list[str] = field(default_factory=list)
 
     @property
@@ -154,7 +155,10 @@ class ShrinkReport:
             return f"It {outcome}, and its whole interval does."
         rows = len(self.comparison.rows)
         needed = self.rows_needed
-        more = "It is too close for any number to tell." if needed is None else f"That takes at least {needed:,}."
+        if needed is None:
+            more = "It is too close for any number to tell."
+        else:
+            more = f"That takes at least {needed:,} rows that it has not seen."
         return f"It {outcome} on these rows, but {rows:,} are too few to be sure. {more}"
 
     def notes(self) -> list[str]:
@@ -184,8 +188,7 @@ class ShrinkReport:
         elif self.ending == Ending.LIMIT and self.options.size is None:
             lines.append(f"The search ended at its limit. With more {self._limits()}, it might find a smaller model.")
         if not self.is_sure:
-            source = "the source" if self.untuned_score is None else "the model from --tuned-to"
-            lines.append(f"To judge it on more rows, run `tapered eval` on new ones, with {source} as --against.")
+            lines.append(f"To judge it on more rows: {self.judging}")
         if self.source_knows_rows:
             lines.append("--eval-data, with rows that the source has not seen, gives a fair comparison.")
         return lines
@@ -200,8 +203,14 @@ class ShrinkReport:
             remedies.append(f"Give more {self._limits()}.")
         if self.training_rows < _MANY_ROWS:
             remedies.append(f"Give more than these {self.training_rows:,} rows to train on, labelled or not.")
-        larger = [leg.rung for leg in self.rounds if leg.rung > self.rounds[self.chosen_round].rung]
-        remedies.append(f"Ask for --size {min(larger):g}." if larger else "Ask for a larger --size.")
+        remedies.append(self._larger_size())
         if self.metric == "exact":
             remedies.append("If an answer can be right in other words, score it with another --metric.")
         return remedies
+
+    def _larger_size(self) -> str:
+        larger = [leg for leg in self.rounds if leg.rung > self.rounds[self.chosen_round].rung]
+        enough = [leg.rung for leg in larger if (leg.score or 0.0) >= self.options.keep]
+        if enough:
+            return f"Ask for --size {min(enough):g}, which kept enough on the search rows."
+        return f"Ask for a --size above {self.rounds[self.chosen_round].rung:g}."

@@ -98,7 +98,7 @@ class Search:
     def _towards_fixed_size(self, legs: Sequence[Leg]) -> Leg:
         """At most half of what the limits allow is spent on the way. With too little left, it cuts the rest at once."""
         last = legs[-1] if legs else None
-        left = [rung for rung in self.ladder.rungs if last is None or rung < last.rung]
+        left = self.ladder.rungs if last is None else self.ladder.all_below(last.rung, last.size)
         affordable = self.affordable(last)
         spent = sum(leg.steps for leg in legs)
         share = (affordable - spent) / (2 * max(1, len(left) - 1))
@@ -111,7 +111,7 @@ class Search:
         last = legs[-1]
         stays = _stays(legs)
         is_scouting = len(stays) == len(legs)
-        rung = self.ladder.below(last.rung, last.size)
+        rung = next(iter(self.ladder.all_below(last.rung, last.size)), None)
         if rung is None or not self.passes(last, self.reach if is_scouting else 0.0):
             return None
         affordable = self.affordable(last)

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..aliases import Model
+from ..aliases import Model, Name
 from ..checkpoint.contents import REPORT
 from ..checkpoint.history import Step, learned_task, public_name
 from ..checkpoint.loading import load_tokenizer
@@ -19,12 +19,12 @@ from .descent import Descent
 from .page import render
 from .report import ShrinkReport
 from .search import Ending
-from .serving import serving_commands
+from .serving import judging_command, serving_commands
 
 _TUNED_PLACE = "tuned-to.txt"
 
 
-def write_result(descent: Descent, writer: Writer, step: Step, result: Path) -> ShrinkReport:
+def write_result(descent: Descent, writer: Writer, step: Step, result: Path, tuned_to: Name | None) -> ShrinkReport:
     job = descent.job
     model, layers, course = descent.result()
     report = _report(descent, model, layers, course, step)
@@ -32,6 +32,8 @@ def write_result(descent: Descent, writer: Writer, step: Step, result: Path) -> 
     if not report.is_met and report.ending == Ending.LIMIT:
         report.work = os.path.relpath(work_folder(job.out))
         keep_work(job.out)
+    compared = job.source.name if report.untuned_score is None else tuned_to or "TUNED_MODEL"
+    report.judging = judging_command(writer.name, compared, report.metric)
     report.commands = serving_commands(model.config, writer.name, job.source.is_multimodal)
 
     writer.adopt(job.readings["data"], job.options.template_options)

@@ -6,7 +6,7 @@ import tiny
 from tapered import Data, TaperedError
 from tapered.data.chats import Chat
 from tapered.data.encoding import RowEncoder
-from tapered.data.requests import read_requests
+from tapered.data.requests import plain_requests, read_requests
 from tapered.data.system_prompts import without_system_prompt
 from tapered.data.template_options import fixed_options, with_options
 
@@ -75,3 +75,10 @@ def test_a_template_without_the_system_prompt_drops_its_default_too():
     assert RowEncoder(without_system_prompt(tiny.tokenizer()), 100).prompt(Chat([SYSTEM, USER])) == RowEncoder(
         tiny.tokenizer(), 100
     ).prompt(Chat([USER]))
+
+
+@pytest.mark.parametrize(("columns", "start"), [((), "Its columns"), (("questoin",), "no column questoin")])
+def test_a_table_with_other_names_is_told_to_keep_its_answers(columns, start, tmp_path):
+    (tmp_path / "rows.csv").write_text("Question,Answer\nThe cat,milk\n")
+    with pytest.raises(TaperedError, match=f"{start}.*--text-column question --text-column answer"):
+        plain_requests(Data([tmp_path / "rows.csv"], text_columns=columns))

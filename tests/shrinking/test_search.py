@@ -19,10 +19,10 @@ from tapered.shrinking.splitting import Split
 RUNGS = [0.7, 0.5, 0.35, 0.25, 0.19, 0.15, 0.12, 0.09]
 
 
-def searched(ceiling, keep=0.97, size=None, most_steps=math.inf, damage=0.03):
+def searched(ceiling, keep=0.97, size=None, most_steps=math.inf, damage=0.03, largest=1.0):
     """A model of size s nears `ceiling(s)` as it heals. Returns the legs, the chosen one, and why it ended."""
     ladder = SimpleNamespace(options=Options(size=size), rungs=[rung for rung in RUNGS if rung >= (size or 0)])
-    ladder.below = lambda rung, reached: Ladder.below(ladder, rung, reached)
+    ladder.all_below = lambda rung, reached: Ladder.all_below(ladder, rung, reached)
     legs, healed, kept = [], [], set()
     search = Search(
         ladder,
@@ -35,7 +35,7 @@ def searched(ceiling, keep=0.97, size=None, most_steps=math.inf, damage=0.03):
         assert leg.parent is None or leg.parent in kept
         is_cut = leg.parent is None or legs[leg.parent].rung != leg.rung
         healed.append(leg.steps + (0 if is_cut else healed[leg.parent]))
-        leg.size, leg.error = leg.rung, 0.004
+        leg.size, leg.error = min(leg.rung, largest), 0.004
         leg.score = ceiling(leg.rung) - damage / leg.rung * 2 ** (-healed[-1] / 60)
         leg.loss = 1.05 - leg.score
         legs.append(leg)
@@ -63,6 +63,12 @@ def test_after_a_long_healing_the_next_size_gets_one_as_long():
     assert later_cuts and all(leg.steps == legs[leg.parent].steps for leg in later_cuts)
 
 
+@pytest.mark.parametrize("size", [None, 0.12])
+def test_sizes_that_trimming_alone_has_passed_are_not_healed(size):
+    legs, _, _ = searched(lambda size: 1.0, size=size, largest=0.18)
+    assert [leg.rung for leg in legs[:3]] == [0.7, 0.15, 0.12]
+
+
 def test_one_unlucky_size_does_not_end_the_search():
     _, best, _ = searched(lambda size: {0.5: 0.972}.get(size, 1.0 if size >= 0.19 else 0.9))
     assert best.rung == 0.19
@@ -87,7 +93,7 @@ def test_the_ladder_of_a_real_shape(tmp_path):
     files = tapered.checkpoint.repository.Repository(tmp_path)
     ladder = Ladder(Options(), tapered.taper(config, "keep"), tiny.tokenizer(), files)
     assert ladder.rungs[:7] == [0.7, 0.5, 0.35, 0.25, 0.19, 0.15, 0.12]
-    assert ladder.vocabulary_rungs(0.19) == [0.35, 0.15] and ladder.below(0.35, size=0.2) == 0.15
+    assert ladder.vocabulary_rungs(0.19) == [0.35, 0.15] and ladder.all_below(0.35, size=0.2)[0] == 0.15
 
 
 def split_of(labelled, unlabelled, held_out=None):

@@ -115,6 +115,7 @@ def test_a_miss_keeps_the_model_and_has_its_own_status(tuned, log, tmp_path):
     )
     report = json.loads(result.out)
     assert result.status == 3 and not report["is_met"] and report["interval"][1] < 0.99
+    assert "Ask for a --size above 0.3." in " ".join(report["notes"])
     assert "Give more --minutes" in " ".join(report["notes"]) and "min left" in result.err
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").num_parameters() <= 0.3 * report["parameters_before"]
 
