@@ -9,6 +9,7 @@ from pathlib import Path
 
 import commands
 import pytest
+import tiny
 
 import tapered
 from scripts import api_reference, walkthrough
@@ -16,12 +17,11 @@ from scripts import api_reference, walkthrough
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "model_cards/README.md"]
 SMALLER = {
-    r"--size 0\.5": "--size 0.9",
+    r"--keep 0\.97 --minutes 100": "--keep 0.01 --size 0.7 --heal-tokens 1000",
     r"--heal-tokens \d+": "--heal-tokens 1000",
     r"--max_steps \d+": "--max_steps 1",
     r"--samples \d+": "--samples 8",
     r"(depth[ =])2\d": r"\g<1>4",
-    r"--per_device_train_batch_size 16": "--max_steps 2",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -38,6 +38,9 @@ def test_a_walkthrough_runs_as_written(name, source, text_file, tmp_path, monkey
     shutil.copytree(ROOT / "examples", "examples")
     for file in ("train.txt", "test.txt"):
         shutil.copy(text_file, file)
+    Path("data/snips").mkdir(parents=True)
+    tiny.write_rows(Path("data/snips/train.jsonl"), tiny.requests(400))
+    tiny.write_rows(Path("data/snips/test.jsonl"), tiny.requests(16, seed=1))
     recipe = json.loads(Path("examples/titans.json").read_text()) | {"num_hidden_layers": 4, "vocab_size": 300}
     recipe["recipe"]["per_device_train_batch_size"] = 2
     Path("examples/titans.json").write_text(json.dumps(recipe))
