@@ -11,7 +11,7 @@ import csv
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 # For the families that PEFT does not list: its choice for Llama, and the same projections when they are fused.
@@ -141,3 +141,10 @@ def importing_from_current_folder() -> Iterator[None]:
 def allow_long_csv_cells() -> None:
     """The csv module has one limit on cells for the whole process, and it would refuse a long document."""
     csv.field_size_limit(_LONGEST_CELL)
+
+
+def register_attention(name: str, function: Callable[..., object]) -> None:
+    """transformers finds an attention function only by its name. A model uses it only while its config names it."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(name, function)

@@ -83,6 +83,12 @@ def work_folder(out: Path) -> Path:
     return out / _INNER_WORK if is_apart else out.with_name(f".{out.name}.partial")
 
 
+def as_argument(name: Name) -> str:
+    """A path for a command that is printed, which could not be taken for an option."""
+    path = str(Path(name))
+    return f"./{path}" if path.startswith("-") else path
+
+
 def _share_weights(result: Path, like: Path) -> None:
     """safetensors writes files that only their owner can read. They get what the umask gave the folder `like`."""
     for file in result.rglob("*.safetensors"):

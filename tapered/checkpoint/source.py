@@ -81,6 +81,10 @@ class Source:
 
     def recorded_steps(self) -> list[Step]:
         """For a command that only reads, and so needs no licence."""
+        return list(self._recorded_steps)
+
+    @cached_property
+    def _recorded_steps(self) -> list[Step]:
         if self.adapter is not None:  # what the base was made for need not hold any more
             return []
         return [step for path in self.files.fetch(HISTORY, decisive=()).values() for step in read_history(path)]

@@ -8,7 +8,7 @@ from ..aliases import Name
 from ..checkpoint.asking import how_to_ask
 from ..checkpoint.history import Step, learned_task, public_name
 from ..checkpoint.loading import chosen_depth
-from ..checkpoint.output import check_output, staged
+from ..checkpoint.output import as_argument, check_output, staged
 from ..checkpoint.saving import Writer
 from ..checkpoint.source import Source
 from ..errors import TaperedError
@@ -73,7 +73,7 @@ def export(
     if format == "gguf":
         step.notes.append(f"The file takes {path.stat().st_size / 1e6:,.1f} MB.")
     step.notes += how_to_ask(learned_task(source.earlier_steps()))
-    shown = str(Path(out)) if not str(out).startswith("-") else f"./{out}"
+    shown = as_argument(out)
     return "\n".join([*step.notes, f"Wrote {shown}. Serve it with:", serving.format(shlex.quote(shown))])
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
 
 from ..aliases import Config
+from ..global_effects import register_attention
 
 _NAME = "tapered_after_prefix"
 _MOST_KEPT_SCORES = 2**23  # of one layer. More are computed again in the backward pass, to save memory
@@ -64,4 +64,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, prefix_keys: Tensor, pref
     return mixed.transpose(0, 1).reshape(rows, heads, tokens, -1).transpose(1, 2).contiguous()
 
 
-AttentionInterface.register(_NAME, _attention)
+register_attention(_NAME, _attention)

@@ -1,26 +1,21 @@
 """The commands that judge a result, and that export and serve it in the best runtime that can hold it."""
 
 import shlex
-from pathlib import Path
 
 from ..aliases import Config, Name
+from ..checkpoint.output import as_argument
 from ..errors import TaperedError
 from ..export.gguf_architectures import architecture_for
 from ..export.one_exit import exit_config
 
 
-def _as_argument(name: Name) -> str:
-    folder = str(Path(name))
-    return f"./{folder}" if folder.startswith("-") else folder
-
-
 def judging_command(out: Name, source: Name, metric: str) -> str:
-    words = ["tapered", "eval", _as_argument(out), "--data", "NEW_ROWS", "--against", _as_argument(source)]
+    words = ["tapered", "eval", as_argument(out), "--data", "NEW_ROWS", "--against", as_argument(source)]
     return shlex.join(words if metric == "exact" else [*words, "--metric", metric])
 
 
 def serving_commands(config: Config, out: Name, is_multimodal: bool) -> list[str]:
-    folder = _as_argument(out)
+    folder = as_argument(out)
     if is_multimodal or not _fits_gguf(config):
         return [shlex.join(["transformers", "serve", folder, "--trust-remote-code"])]
     file = f"{folder}.gguf"
