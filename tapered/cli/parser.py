@@ -178,6 +178,8 @@ def _add_convert(commands: Commands) -> None:
     parser = _command(commands, "convert", "shrink a pretrained checkpoint, or reshape it", "the folder to write")
     add = parser.add_argument
     add("--heal-tokens", type=_whole, metavar="N", help="learn from the source on N tokens; rerun to resume")
+    written = "with --data, the share of those that the source writes itself (default: 0.25)"
+    add("--written-share", type=_number, metavar="S", help=written)
     varying = "when rows come round again, exchange the words that their answers copy (default: with --cut)"
     add("--vary-rows", action=argparse.BooleanOptionalAction, help=varying)
     add("--exit-lens", action="store_true", help="fit a linear map for each early exit")
@@ -187,10 +189,10 @@ def _add_convert(commands: Commands) -> None:
     add("--json", action="store_true", help="print the report as JSON")
     _add_shape(parser, can_cut=True)
     purpose = "text to calibrate and heal on (default: the model writes its own)"
-    add = _add_data(parser, purpose, required=False, seq_len="512, or 128 with no --data")
+    add = _add_data(parser, purpose, required=False, seq_len="512, or 256 with no --data")
     _add_answers_only(add)
     _add_other_data(add, "eval", "with --answers-only, rows to judge by (default: some of --data's)", "validation")
-    add("--samples", type=_whole, metavar="N", help="calibration windows (default: 64, or 96 with no --data) or rows")
+    add("--samples", type=_whole, metavar="N", help="calibration windows (default: 64, or 128 with no --data) or rows")
     _add_compute(parser, "bfloat16 where the hardware has it")
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..aliases import Model, Name, Tokenizer
 from ..checkpoint.adapters import merged
 from ..checkpoint.history import Step
-from ..checkpoint.loading import check_config, load_tokenizer
+from ..checkpoint.loading import check_config, has_tokenizer, load_tokenizer
 from ..checkpoint.output import check_output, staged, work_folder
 from ..checkpoint.publish import check_login, open_repository, push
 from ..checkpoint.repository import Repository
@@ -48,7 +48,7 @@ def convert(
         model: A Hub name, a folder, or a model, which is left untouched. A name takes `revision` and `subfolder`.
         trust_remote_code: Run the checkpoint's own code, which only an architecture of a user's own needs.
         schedule: One of `taper`'s, or "measured".
-        tokenizer: To read `data` or to trim the vocabulary, for a model that has none at its `name_or_path`.
+        tokenizer: For a model that has none at its `name_or_path`. `data` and a trimmed vocabulary need one.
         options: The other fields of `tapered.conversion.Options`.
     """
     settings = _settings(schedule, options)
@@ -70,6 +70,8 @@ def _convert_source(source: Source, settings: Options, tokenizer: Tokenizer | No
         tokenizer = source.tokenizer
     elif tokenizer is None and settings.cut is not None:
         tokenizer = source.find_tokenizer()
+    elif tokenizer is None:
+        tokenizer = _any_tokenizer(source.tokenizer_files)
     result, report = Conversion(source.config, settings, tokenizer, tokenizer_files=files).run(source.model)
     if source.is_multimodal:
         result = unshare_weights(source.completed(result))
@@ -83,11 +85,21 @@ def _convert_loaded(model: PreTrainedModel, settings: Options, tokenizer: Tokeni
     config._attn_implementation = None  # fitting is in float32, which flash attention refuses
     if tokenizer is None and (settings.data is not None or (settings.cut is not None and model.name_or_path)):
         tokenizer = load_tokenizer(model.name_or_path)
+    elif tokenizer is None and model.name_or_path:
+        tokenizer = _any_tokenizer(model.name_or_path)
     result, report = Conversion(config, settings, tokenizer).run(rebuild(model, config))
     if is_multimodal(model.config):
         result = unshare_weights(within(model, result))
     result.to(model.device).set_attn_implementation(model.config._attn_implementation)
     return result, report
+
+
+def _any_tokenizer(name: Name | Repository) -> Tokenizer | None:
+    """With one, the text that the source writes is more varied. A conversion that has no data can do without."""
+    try:
+        return load_tokenizer(name) if has_tokenizer(name) else None
+    except TaperedError:
+        return None
 
 
 def _config_of(model: PreTrainedModel) -> PreTrainedConfig:

@@ -13,6 +13,10 @@ from ..errors import TaperedError, check_count
 from ..families.lookup import as_tapered_config
 from .sizing.budget import USUAL_FEWEST_TOKENS, Budget, kinds_to_cut, named_kinds
 
+SUGGESTED_HEAL_TOKENS = 200_000
+WRITTEN_LENGTH = 256
+_WRITTEN_SHARE = 0.25
+_MOST_WRITTEN_SHARE = 0.9
 _OPTIONS_THAT_GIVE_A_SHAPE = ("start", "end", "budget", "reverse", "widths", "kv_heads")
 
 
@@ -27,6 +31,7 @@ class ConvertOptions(ShapeOptions, total=False):
     samples: int | None
     seq_len: int | None
     heal_tokens: int
+    written_share: float | None
     vary_rows: bool | None
     exit_lens: bool
     seed: int
@@ -46,9 +51,12 @@ class Options(Shape):
         template_options: What the chat template reads besides the chat, such as `{"enable_thinking": False}`.
         answers_only: `data` holds the rows of one task. Shrink for their answers, in steps while healing.
         eval_data: With `answers_only`, the rows to judge by. The default is to hold some of `data` out.
-        samples: The number of calibration windows: 64 of `data`, or 96 that the model writes. Or else of rows.
-        seq_len: The tokens in a window: 512 of `data`, or 128 that the model writes. Or else the most in a row.
+        samples: The number of calibration windows: 64 of `data`, or 128 that the model writes. Or else of rows.
+            A long healing weighs on more.
+        seq_len: The tokens in a window: 512 of `data`, or 256 that the model writes. Or else the most in a row.
         heal_tokens: Learn from the source on this many tokens.
+        written_share: With `data` that is running text, the share of those that the source writes itself, so that
+            the result stays general. The default is 0.25.
         vary_rows: When a task's rows come round again, exchange the words that their answers copy. The default is to
             do so with `cut`.
         exit_lens: Fit a linear map for each early exit.
@@ -65,6 +73,7 @@ class Options(Shape):
     samples: int | None = None
     seq_len: int | None = None
     heal_tokens: int = 0
+    written_share: float | None = None
     vary_rows: bool | None = None
     exit_lens: bool = False
     seed: int = 0
@@ -82,8 +91,22 @@ class Options(Shape):
             raise TaperedError("--eval-data holds rows to measure exact match on. Give --answers-only too, or drop it.")
         if self.vary_rows and not (self.answers_only and self.heal_tokens):
             raise TaperedError("--vary-rows is for healing a task. Give --answers-only and --heal-tokens, or drop it.")
+        if self.written_share is not None:
+            self._check_written_share(self.written_share)
         if self.cut is not None:
             self._check_cut(self.cut)
+
+    def _check_written_share(self, share: float) -> None:
+        if self.data is None or self.answers_only or not self.heal_tokens:
+            raise TaperedError(
+                "--written-share is for healing on running text. Give --data and --heal-tokens without "
+                "--answers-only, or drop it."
+            )
+        if not isinstance(share, int | float) or not 0 <= share <= _MOST_WRITTEN_SHARE:
+            raise TaperedError(
+                f"--written-share is {share!r}. Give a number from 0 to {_MOST_WRITTEN_SHARE}, or drop --data to heal "
+                "on written text alone."
+            )
 
     def _check_cut(self, cut: str | Sequence[str]) -> None:
         named_kinds(cut)
@@ -103,9 +126,16 @@ class Options(Shape):
     def varies_rows(self) -> bool:
         return self.cut is not None if self.vary_rows is None else self.vary_rows
 
+    @property
+    def share_written(self) -> float:
+        """Of the text to heal on."""
+        if self.data is None:
+            return 1.0
+        return _WRITTEN_SHARE if self.written_share is None else self.written_share
+
     def window_shape(self, config: Config) -> tuple[int, int]:
         """The number and length of the calibration windows. Written text is dear, and short rows are cheaper."""
-        samples, length = (96, 128) if self.data is None else (64, 512)
+        samples, length = (128, WRITTEN_LENGTH) if self.data is None else (64, 512)
         return self.samples or samples, window_length(self.seq_len, config, length)
 
     def with_possible_cuts(self, config: Config, can_trim: bool) -> "Options":
@@ -144,9 +174,12 @@ class Options(Shape):
         return _noting_new_sampler(with_depth_options(config, self, self.exit_lens), config)
 
     def weighs_by_gradients(self, source: Config, target: Config) -> bool:
-        """Weighing a layer at a time needs running text, and takes only MLPs that stay, and whole layers."""
+        """Weighing a layer at a time needs running text, and takes only MLPs that stay, and whole layers.
+
+        It saves memory, which healing would need anyway.
+        """
         shapes_blocks = max(source.needed_format_version, target.needed_format_version) > 1
-        return self.answers_only or self.cut is not None or shapes_blocks
+        return self.answers_only or self.cut is not None or shapes_blocks or self.heal_tokens > 0
 
     def multiple(self, source: Config) -> int:
         """What widths are rounded to."""

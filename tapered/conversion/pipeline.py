@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,11 +13,10 @@ from ..aliases import Config, Model, Tokenizer
 from ..checkpoint.loading import fingerprint
 from ..checkpoint.output import KEEP
 from ..checkpoint.repository import Repository
-from ..configuration.model_shape import BLOCK_KINDS, Kind, ModelShape
+from ..configuration.model_shape import ModelShape
 from ..data.template_options import with_job_date, with_options
 from ..devices import Compute
 from ..errors import TaperedError
-from ..families.abilities import is_served_unpadded
 from ..surgery.rebuilding import changes_dwa, rebuild, unshare_weights
 from ..training.arguments import check_trainer_device
 from .corpora.corpus import Corpus, Score
@@ -30,20 +28,20 @@ from .healing.steps import Steps
 from .healing.training import Healing
 from .lens.fitting import with_lens
 from .loop import Loop, Round, plan_rounds
+from .notices import say_what_to_expect
 from .options import Options
 from .processes import first_process_first, is_first_process, is_launched, process_count
 from .report import Report
 from .resources import check_resources
 from .resuming import begin_job, job_date
-from .sizing.budget import USUAL_FEWEST_TOKENS, Budget
+from .sample_answers import sample_answers
+from .sizing.budget import USUAL_FEWEST_TOKENS
 from .sizing.goals import goals_for
 from .sizing.planning import Plan
 from .trimming import possible_trimming
 from .weighing.by_gradients import GradientWeighing
 from .weighing.streamed import StreamedWeighing
 from .weighing.weighing import Weighing
-
-_NEEDS_HEALING = 0.5  # a size. Above it, the report's own figures are warning enough
 
 
 class Conversion:
@@ -77,12 +75,12 @@ class Conversion:
         self.date = job_date(out)
         if tokenizer is not None:
             tokenizer = with_job_date(with_options(tokenizer, options.template_options), self.date)
+        self.tokenizer = tokenizer
         corpus_class = Task if options.answers_only else Text
         self.corpus: Corpus = corpus_class(self.options, source_config, tokenizer, self.compute)
         check_resources(source_config, self.target, options, self.corpus.calibration_tokens, self.compute.device, out)
-        if self.budget is not None and is_first_process():
-            say_if_padded_when_served(self.budget)
-            _say_what_the_cut_lacks(self.budget, options)
+        if is_first_process():
+            say_what_to_expect(source_config, self.target, self.budget, options)
 
     def run(self, source: Model, work: Path | None = None) -> tuple[Model, Report]:
         """With a `work` folder, the result shares unchanged weights with `source`, and the others are on disk."""
@@ -124,16 +122,14 @@ class Conversion:
         else:
             last = len(self._cut_and_heal(loop, corpus, folder)) - 1
             stages = {"healed": loop.saved(folder, last, healed=True)}
-            if corpus.objective.only_restores and last == 0:
-                stages = {"converted": loop.saved(folder, last, healed=False)} | stages
+            if corpus.objective.only_restores:  # it has to beat a cut with no healing
+                stages = {"converted": loop.cut_once() if last else loop.saved(folder, 0, healed=False)} | stages
         models = {stage: self._finished(cut, start) for stage, cut in stages.items()}
-        cut = next(iter(stages.values()))
-        plan = Plan.between(source.config, next(iter(models.values())).config, cut.sources)
+        plans = {stage: Plan.between(source.config, models[stage].config, cut.sources) for stage, cut in stages.items()}
 
-        scores = self._scores(source, models, corpus, plan)
-        report = Report.of(plan, scores, self.options)
+        report = Report.of(plans, self._scores(source, models, corpus, plans), self.options)
         report.tokenizer = tokenizer
-        model = models["healed" if report.healing_kept else "converted"]
+        model = models[report.final_stage]
         if report.changes_outputs and not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise TaperedError(f"The weights are not finite in {source.dtype}. Save the source in bfloat16.")
         report.lens_refitted = source.config.exit_lens and report.changes_outputs
@@ -141,6 +137,11 @@ class Conversion:
             model, report.exit_losses = with_lens(model, corpus, self.compute, self.options.seed)
             report.lens_parameters = model.base_model.lens.offsets.numel()
         corpus.teach_ends(model.generation_config)
+        if report.changes_outputs and corpus.is_running_text:
+            report.closeness = corpus.closeness(model)
+            if self.tokenizer is not None:
+                new = self.tokenizer if tokenizer is None else with_options(tokenizer, self.options.template_options)
+                report.answers = sample_answers(source, self.tokenizer, model, new, self.compute.device)
         return model, report
 
     def _starting_point(self, source: Model, folder: Path | None) -> tuple[Model, Corpus, Tokenizer | None]:
@@ -177,9 +178,8 @@ class Conversion:
         steps = Steps(corpus.training, self.options.heal_tokens, self.options.seed)
         if steps.repeats_rows:
             steps.vary = corpus.variations(loop.source)
-        # A streamed cut runs the whole source, which is too dear to do again and again.
-        remaining_share = self._remaining_share(loop.source.config) if self.by_gradients else 1.0
-        rounds = plan_rounds(steps.count, remaining_share, narrows=loop.narrow is not None)
+        rounds = plan_rounds(steps.count, self._remaining_share(loop.source.config), narrows=loop.narrow is not None)
+        corpus.expect_draws(len(rounds))
         loop.cut_and_heal(rounds, Healing(loop.source, corpus.objective, steps, self.compute, corpus.prefix), folder)
         return rounds
 
@@ -197,31 +197,13 @@ class Conversion:
         unshaped = start.config if self.budget is None else self.budget.narrowed(start.config)
         return rebuild(cut.in_dtype(start.dtype), self.options.finished(cut.config_from(unshaped)))
 
-    def _scores(self, source: Model, models: dict[str, Model], corpus: Corpus, plan: Plan) -> dict[str, Score]:
+    def _scores(
+        self, source: Model, models: dict[str, Model], corpus: Corpus, plans: dict[str, Plan]
+    ) -> dict[str, Score]:
         if not self.corpus.can_score:  # there is no data, and no text had to be written
             return {}
         scores = {"source": self.corpus.score(source)}
         for stage, model in models.items():
-            is_unchanged = stage == "converted" and not plan.shrinks
+            is_unchanged = stage == "converted" and not plans[stage].shrinks
             scores[stage] = scores["source"] if is_unchanged else corpus.score(model)
         return scores
-
-
-def say_if_padded_when_served(budget: Budget) -> None:
-    family = budget.source.family.model_type
-    has_uneven_layers = not budget.is_even and any(kind in budget.kinds for kind in BLOCK_KINDS)
-    if has_uneven_layers and not is_served_unpadded(budget.source):
-        print(
-            f"In llama.cpp or as a stock model, every layer of this {family} model is padded to the largest. If the "
-            "layers come to differ, that undoes much of the cut. If you will serve it so, add --schedule uniform.",
-            file=sys.stderr,
-        )
-
-
-def _say_what_the_cut_lacks(budget: Budget, options: Options) -> None:
-    if Kind.VOCABULARY in budget.kinds and options.data is None:
-        print(
-            "With no --data, the tokens to keep are chosen on text that the model writes. Give yours.", file=sys.stderr
-        )
-    if budget.size <= _NEEDS_HEALING and not options.heal_tokens:
-        print("A cut this large leaves a poor model until it is trained. Add --heal-tokens.", file=sys.stderr)

@@ -1,18 +1,24 @@
 """What a conversion did, and what it cost."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..aliases import Tokenizer
 from ..checkpoint.saving import TEXT_ONLY
+from ..inference.closeness import Closeness
 from ..inference.losses import perplexity
 from .corpora.corpus import Score
-from .options import Options
+from .options import SUGGESTED_HEAL_TOKENS, Options
+from .sample_answers import SampleAnswer
 from .sizing.planning import Plan
 
 _NOTICEABLE_NATS = 0.001
 _ACCEPTABLE_SHARE = 0.97  # of the source's exact match
+
+
+def _final_stage(healing_kept: bool | None) -> str:
+    return "healed" if healing_kept else "converted"
 
 
 @dataclass
@@ -20,6 +26,7 @@ class Report:
     """`losses` is in nats on held-out text, by stage: "source", "converted" and "healed".
 
     For answers, `matches` says by stage whether each held-out row was answered exactly, and `exact_match` is the share.
+    For running text, `closeness` compares the result's predictions with the source's, and a chat model has `answers`.
     """
 
     plan: Plan
@@ -38,20 +45,27 @@ class Report:
     url: str | None = None
     is_multimodal: bool = False
     tokenizer: Tokenizer | None = field(default=None, repr=False)  # the result's, if its vocabulary was trimmed
+    closeness: Closeness | None = None
+    answers: list[SampleAnswer] = field(default_factory=list)
 
     @classmethod
-    def of(cls, plan: Plan, scores: dict[str, Score], options: Options) -> "Report":
-        """From the scores of the source and of each stage, which may be none."""
-        report = cls(plan, own_text=options.data is None)
+    def of(cls, plans: dict[str, Plan], scores: dict[str, Score], options: Options) -> "Report":
+        """From the plan of each stage, and the scores of the source and of each stage, which may be none."""
+        healing_kept = None
+        if "healed" in scores:
+            healing_kept = "converted" not in scores or scores["healed"].loss < scores["converted"].loss
+        report = cls(plans[_final_stage(healing_kept)], own_text=options.data is None, healing_kept=healing_kept)
         report.held_out_of_data = options.answers_only and options.eval_data is None
         for stage, score in scores.items():
             report.losses[stage] = score.loss
             report.held_out_tokens = score.tokens
             if score.matches is not None:
                 report.matches[stage] = score.matches
-        if "healed" in scores:
-            report.healing_kept = "converted" not in scores or scores["healed"].loss < scores["converted"].loss
         return report
+
+    @property
+    def final_stage(self) -> str:
+        return _final_stage(self.healing_kept)
 
     @property
     def exact_match(self) -> dict[str, float]:
@@ -60,7 +74,7 @@ class Report:
 
     @property
     def final_loss(self) -> float:
-        return self.losses["healed" if self.healing_kept else "converted"]
+        return self.losses[self.final_stage]
 
     @property
     def changes_outputs(self) -> bool:
@@ -75,6 +89,8 @@ class Report:
             "parameters_before": self.plan.parameters_before,
             "held_out_tokens": self.held_out_tokens,
             "losses": losses,
+            "divergence": self.closeness and self.closeness.divergence,
+            "next_token_agreement": self.closeness and self.closeness.agreement,
             "exact_match": self.exact_match,
             "exit_losses": self.exit_losses,
         }
@@ -86,6 +102,9 @@ class Report:
             "plan": self.plan.to_dict(),
             "losses": self.losses,
             "held_out_tokens": self.held_out_tokens,
+            "divergence": self.closeness and self.closeness.divergence,
+            "next_token_agreement": self.closeness and self.closeness.agreement,
+            "answers": [asdict(answer) for answer in self.answers],
             "exact_match": self.exact_match,
             "held_out_rows": len(self.matches.get("source", ())),
             "healing_kept": self.healing_kept,
@@ -119,10 +138,17 @@ class Report:
             stages = " -> ".join(f"{perplexity(loss):.2f} {stage}" for stage, loss in self.losses.items())
             text = "text that the source wrote, which favours it" if self.own_text else "the data"
             lines += [f"Perplexity: {stages}", f"{'':12}on {self.held_out_tokens:,} held-out tokens of {text}"]
+        if self.closeness is not None:
+            lines.append(f"Divergence: {self.closeness.divergence:.3f} nats a token from the source, on that text")
+            lines.append(f"Agreement:  {self.closeness.agreement:.1%} of the likeliest next tokens are the source's")
         if self.lens_parameters:
             share = self.lens_parameters / self.plan.parameters_after
             exits = ", ".join(f"{perplexity(loss):.1f} at depth {k}" for k, loss in self.exit_losses.items())
             lines.append(f"Exit lens:  {self.lens_parameters:,} parameters ({share:.1%}); perplexity {exits}")
+        for answer in self.answers:
+            lines.append(f"Asked:      {answer.request}")
+            lines.append(f"  before:   {answer.before!r}")  # so that no line break or control character gets through
+            lines.append(f"  after:    {answer.after!r}")
         return "\n".join(lines)
 
     def _kept(self) -> tuple[float, float] | None:
@@ -177,8 +203,8 @@ class Report:
         """For whoever ran the conversion."""
         lines = []
         if self._added_loss() > _NOTICEABLE_NATS:
-            heal = "heal it with --heal-tokens 200000" if self.healing_kept is None else "heal it on more tokens"
-            lines.append(f"Next, {heal}, or fine-tune it with `tapered train`.")
+            heal = f"with --heal-tokens {SUGGESTED_HEAL_TOKENS}" if self.healing_kept is None else "on more tokens"
+            lines.append(f"Next, heal it {heal}, or fine-tune it with `tapered train`.")
         if not self.matches or not self.changes_outputs:
             return lines
         kept = self._kept()

@@ -46,7 +46,7 @@ def check_resources(
         needed = parameters * (2 * itemsize + 16 if options.heal_tokens else itemsize)
         require_room("The result cannot fit on the disk", needed, free, "Lower the widths, or free some.")
     if by_gradients:
-        fix = fix_for_size or "Cut only MLPs, on running text, which goes a layer at a time."
+        fix = fix_for_size or "Cut only MLPs, on running text and with no healing, which goes a layer at a time."
         require_memory("The source, in float32,", 4 * whole, device, fix)
         require_memory("The neurons' statistics", 4 * _statistics_size(source), CPU, fix)
     cut = [old for old, change in zip(source.widths, Plan.between(source, target).changes, strict=True) if change < 0]
@@ -55,12 +55,16 @@ def check_resources(
     if cut or options.exit_lens:
         require_memory("The calibration text", 8 * tokens * source.hidden_size, CPU, "Lower --samples.")
     if options.heal_tokens:
-        # In float32: the teacher, and the student with its gradients and two Adam moments, which FSDP shares out.
-        student = parameters + (whole - parameters) // 3 if by_gradients else parameters  # in its first round
-        needed = 4 * whole + 16 * student // process_count()
+        needed = healing_bytes(whole, parameters, process_count())
         require_memory(
             "Healing", needed, device, fix_for_size or "Drop --heal-tokens, and train the result with --lora."
         )
+
+
+def healing_bytes(source_parameters: int, result_parameters: int, processes: int = 1) -> int:
+    """In float32: the teacher, and the student with its gradients and two Adam moments, which FSDP shares out."""
+    student = result_parameters + max(0, source_parameters - result_parameters) // 3  # in its first round
+    return 4 * source_parameters + 16 * student // processes
 
 
 def _statistics_size(source: Config) -> int:

@@ -27,6 +27,12 @@ def working_copy(module: Part, compute: Compute) -> Part:
     return copy.deepcopy(module).to(compute.device).float().requires_grad_(False)
 
 
+def require_finite(output: torch.Tensor, index: int) -> torch.Tensor:
+    if not output.isfinite().all():
+        raise TaperedError(f"Layer {index} gives NaN or infinity. Check the source's weights.")
+    return output
+
+
 class _Recorder(DepthPass):
     """Runs no layer, and notes what each would be given: masks and positions are the family's own business."""
 
@@ -69,9 +75,9 @@ class LayerStream:
         for depth_pass, state in zip(self.passes, self.states, strict=True):
             depth_pass.advance(0, state)
 
-    def call(self, layer: nn.Module, state: torch.Tensor) -> torch.Tensor:
-        """The next layer's output for one batch, on the device. The stream does not move."""
-        args, kwargs = self.arguments[len(state)][self.depth]
+    def call(self, layer: nn.Module, state: torch.Tensor, index: int | None = None) -> torch.Tensor:
+        """The output for one batch, on the device, of the next layer or that at `index`. The stream does not move."""
+        args, kwargs = self.arguments[len(state)][self.depth if index is None else index]
         with self.compute.autocast():
             return state_of(layer(state.to(self.compute.device), *args, **kwargs)).float()
 
@@ -91,9 +97,7 @@ class LayerStream:
         """Move the stream through `layer`, which stands for the next one."""
         states = progress("Running a layer", self.states, unit="batch", delay=5, leave=False)
         for depth_pass, state in zip(self.passes, states, strict=True):
-            output = self.call(layer, state)
-            if not output.isfinite().all():
-                raise TaperedError(f"Layer {self.depth} gives NaN or infinity. Check the source's weights.")
+            output = require_finite(self.call(layer, state), self.depth)
             state.copy_(depth_pass.advance(self.depth + 1, output.cpu()))
         self.depth += 1
 
@@ -102,6 +106,10 @@ class LayerStream:
         for depth_pass, state in zip(self.passes, self.states, strict=True):
             state.copy_(depth_pass.advance(self.depth + 1, state.clone()))
         self.depth += 1
+
+    def copy_of_batch(self, batch: int) -> tuple[torch.Tensor, DepthPass]:
+        """Its state and its pass, for the caller to move on."""
+        return copy.deepcopy((self.states[batch], self.passes[batch]))
 
     def fork(self) -> "LayerStream":
         """A stream that is where this one is, and moves on apart from it."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -154,6 +155,29 @@ class ChatTemplate:
     def ending_before_request(self) -> str:
         """What follows the text of an answer when the chat goes on."""
         return self.render([_QUESTION, _MARKED_ANSWER, _QUESTION]).partition(_MARK)[2]
+
+
+@dataclass(frozen=True)
+class ChatFrame:
+    """What a template writes around the texts of a chat."""
+
+    start: str  # before the first request
+    before_answer: str  # after a request
+    before_next_request: str  # after an answer
+
+
+def chat_frame(tokenizer: Tokenizer) -> ChatFrame | None:
+    """`None` if the tokenizer has no template that takes a plain chat."""
+    request: Turn = {"role": "user", "content": _MARK}
+    try:
+        template = ChatTemplate(tokenizer)
+        first_turn = template.render([request], ask=True).split(_MARK)
+        next_turn = template.render([_QUESTION, _MARKED_ANSWER, request]).split(_MARK)
+    except TaperedError:
+        return None
+    if len(first_turn) != 2 or len(next_turn) != 3:
+        return None
+    return ChatFrame(first_turn[0], first_turn[1], next_turn[1])
 
 
 def _texts_of(turn: Turn) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,9 @@ from torch import nn
 
 from ..aliases import Model
 from ..configuration.counting import count_parameters
+from ..devices import free_memory
+
+_MOST_RESIDENT_CPU_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
@@ -68,3 +71,15 @@ def inputs_on(model: Model, device: torch.device) -> Iterator[None]:
 
     with model.register_forward_pre_hook(move, with_kwargs=True):
         yield
+
+
+@contextlib.contextmanager
+def generating_on(model: Model, device: torch.device, cache_bytes: int = 0) -> Iterator[bool]:
+    """Lets `generate` run there. It gives whether the whole model is resident, and so is not moved for every token."""
+    float32_bytes = 4 * count_parameters(model)
+    if device.type == "cpu":
+        fits = float32_bytes <= _MOST_RESIDENT_CPU_BYTES
+    else:
+        fits = 2 * (float32_bytes + cache_bytes) <= free_memory(device)  # with autocast's copy, and room to work
+    with inputs_on(model, device), resident(model, device) if fits else streamed(model, device):
+        yield fits

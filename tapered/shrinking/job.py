@@ -11,7 +11,7 @@ from ..checkpoint.loading import fingerprint
 from ..checkpoint.output import KEEP, work_folder
 from ..checkpoint.source import Source
 from ..conversion.corpora.task import CALIBRATION_TOKENS, ROOM_TO_GROW, require_full_depth
-from ..conversion.pipeline import say_if_padded_when_served
+from ..conversion.notices import say_if_padded_when_served
 from ..conversion.processes import is_first_process, process_count
 from ..conversion.resources import check_resources
 from ..conversion.resuming import job_date

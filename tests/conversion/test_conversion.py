@@ -226,9 +226,13 @@ def test_healing_helps_and_trains_dwa(source, text_file):
 @pytest.mark.slow
 def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch):
     monkeypatch.setattr(healing, "_typical_weight", lambda model: 200.0)
-    healed, plain = (tapered.convert(source, data=text_file, heal_tokens=n, **SMALL) for n in (3000, 0))
-    assert "discarded" in str(healed.conversion_report)
-    assert_close(healed.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    model = tapered.convert(source, data=text_file, heal_tokens=3000, **SMALL)
+    stock = AutoModelForCausalLM.from_pretrained(source)
+    assert "discarded" in str(model.conversion_report)
+    assert_close(
+        model.model.layers[5].self_attn.state_dict(), stock.model.layers[5].self_attn.state_dict(), atol=0, rtol=0
+    )
+    assert divergence(model, stock, held_out_ids()) < 0.01
 
 
 @pytest.mark.slow

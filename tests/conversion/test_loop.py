@@ -16,6 +16,7 @@ from tapered.configuration.model_shape import Kind, ModelShape
 from tapered.conversion.corpora.task import TASK_OBJECTIVE, Task
 from tapered.conversion.corpora.text import Text, text_objective
 from tapered.conversion.cutting import surgeon
+from tapered.conversion.healing import soft_targets
 from tapered.conversion.healing.learning import HealingTrainer, Teacher
 from tapered.conversion.healing.steps import Steps
 from tapered.conversion.loop import plan_rounds
@@ -125,10 +126,10 @@ def test_steps_are_planned_lazily_and_each_pass_has_every_row():
     assert {tuple(row["input_ids"].tolist()) for row in seen} == {tuple(row["input_ids"].tolist()) for row in rows}
 
 
-def healing_loss(student, teacher, sources, objective, batch, folder):
+def healing_loss(student, teacher, sources, objective, batch, folder, room=10**6):
     trainer = HealingTrainer(student, TrainingArguments(str(folder), use_cpu=True))
     trainer.objective, trainer.sources = objective, sources
-    trainer.teacher = Teacher(teacher, objective, room=10**6)
+    trainer.teacher = Teacher(teacher, objective, room)
     losses = [trainer.compute_loss(student, batch | {"is_new": torch.tensor([False])}) for _ in range(2)]
     assert torch.equal(*losses)  # the second time from the teacher's memory
     return losses[0]
@@ -156,13 +157,24 @@ def test_a_tasks_loss_is_the_formula_written_out_for_each_row(sources, tmp_path)
 
 
 @pytest.mark.parametrize("sampler", [None, [2]])
-def test_a_texts_loss_is_the_formula_written_out(sampler, ids, tmp_path):
+def test_a_texts_loss_and_its_gradient_are_the_formula_written_out(sampler, ids, tmp_path, monkeypatch):
+    monkeypatch.setattr(soft_targets, "_CHUNK_LOGITS", 5 * tiny.VOCAB)
     teacher, student = (tiny.tapered_model(depth_sampler=sampler) for _ in range(2))
-    targets = 0.75 * teacher(ids).logits[:, :-1].softmax(-1) + 0.25 * torch.eye(tiny.VOCAB)[ids[:, 1:]]
-    exits = [student(ids, exit_depth=depth).logits[:, :-1] for depth in (6, *(sampler or ()))]
+    ours, theirs = (model(ids[:, :-1], output_hidden_states=True) for model in (student, teacher))
+    label_shares = torch.tensor([0.25, 0])[:, None, None]  # the source wrote the second row
+    targets = (1 - label_shares) * theirs.logits.softmax(-1) + label_shares * torch.eye(tiny.VOCAB)[ids[:, 1:]]
+    exits = [student(ids[:, :-1], exit_depth=depth).logits for depth in (6, *(sampler or ()))]
     expected = sum(cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1)) for logits in exits)
-    batch = {"input_ids": ids, "labels": ids}
-    assert_close(healing_loss(student, teacher, range(6), text_objective(0.25), batch, tmp_path), expected)
+    our_states, their_states = (torch.stack(outputs.hidden_states[1:]) for outputs in (ours, theirs))
+    errors = ((our_states - their_states).norm(dim=-1) / their_states.norm(dim=-1)).square()
+    objective = text_objective(0.25)
+    expected = expected + objective.state_weight * errors.mean()
+
+    batch = {"input_ids": ids, "labels": ids, "is_written": torch.tensor([False, True])}
+    loss = healing_loss(student, teacher, range(6), objective, batch, tmp_path, room=0)
+    assert_close(loss, expected)
+    weight = student.model.layers[-1].mlp.down_proj.weight
+    assert_close(*(torch.autograd.grad(each, weight) for each in (loss, expected)))
 
 
 def test_a_heads_twin_goes_first_and_costs_nothing(tuned, rows_file):

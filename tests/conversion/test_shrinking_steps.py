@@ -10,7 +10,7 @@ from tapered.conversion.cutting import resizing, shrinking, surgeon
 from tapered.conversion.options import Options
 from tapered.conversion.pipeline import Conversion
 
-SETTINGS = {"widths": [2] * 6, "samples": 200, "seq_len": 32, "dtype": "float32"}
+SETTINGS = {"widths": [8] * 6, "samples": 200, "seq_len": 32, "dtype": "float32"}
 
 
 @pytest.mark.slow

@@ -130,14 +130,13 @@ def test_one_long_row_splits_only_its_own_step():
 
 @pytest.mark.slow
 def test_several_passes_learn_what_one_does(text_file, monkeypatch):
-    options = {"size": 0.9, "data": text_file, "heal_tokens": 3000, "samples": 16, "seq_len": 32}
+    options = {"size": 0.9, "data": text_file, "heal_tokens": 3000, "samples": 16, "seq_len": 32, "dtype": "float32"}
     stock = tiny.stock_model()
     gradients = []
 
     def record(optimizer, *_):
-        if optimizer.defaults["fused"]:  # the healing's, and not that of the refit before it
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            gradients.append(torch.cat([each.grad.flatten() for each in parameters]))
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        gradients.append(torch.cat([each.grad.flatten() for each in parameters]))
 
     firsts = []
     for pass_tokens in (4096, 200):

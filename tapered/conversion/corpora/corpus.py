@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from ...aliases import Model, Tokenizer
 from ...data import Reading
 from ...data.examples import Batch
+from ...inference.closeness import Closeness
 
 Vary = Callable[[int, np.random.Generator], Batch | None]  # a new row from the one at this index, if it has any
 
@@ -69,6 +70,7 @@ class Corpus(ABC):
     objective: Objective
     readings: dict[str, Reading | None]
     calibration_tokens: int
+    is_running_text: bool = False
     prefix: Sequence[int] = ()  # comes before every row of `training` and of `calibration_batches`, which leave it out
 
     def prepare(self, source: Model, folder: Path | None) -> None:  # noqa: B027
@@ -83,6 +85,13 @@ class Corpus(ABC):
     @abstractmethod
     def training(self) -> Rows:
         """The rows to heal on."""
+
+    def expect_draws(self, count: int) -> None:  # noqa: B027
+        """Called before the first of this many rounds that weigh."""
+
+    def closeness(self, model: Model) -> Closeness | None:
+        """To the source's predictions on the held-out data, where that says something."""
+        return None
 
     def variations(self, source: Model) -> Vary | None:
         """A way to make new rows from those of `training`, if there is one."""

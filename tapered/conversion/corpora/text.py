@@ -1,8 +1,8 @@
-"""Running text: the data, or else what the source writes itself."""
+"""Running text: any data, and what the source writes itself."""
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,28 +10,33 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ...aliases import Config, Model, Tokenizer
-from ...data import Split, tokenize
+from ...data import Split, Tokens, tokenize
 from ...data.examples import IGNORED, Batch, pad
 from ...devices import Compute
+from ...inference.closeness import Closeness, closeness
 from ...inference.losses import score_labels
 from ...inference.streaming import streamed
 from ...progress import progress
 from ...training.packing import PackedWindows
-from ..options import Options
+from ..options import WRITTEN_LENGTH, Options
 from ..streaming import BATCH_TOKENS
 from .corpus import Corpus, Objective, Rows, Score, count_rows_with_tokens
-from .writing import as_split, write_rows
+from .mixing import MixedRows
+from .writing import write_rows
 
 _HELD_OUT_TOKENS = 4096
 _MOST_WRITTEN_TOKENS = 1 << 24  # a longer healing goes over them again
-_LABEL_SHARE = 0.25
+# More tokens spent on the choice of neurons gain more than as many spent on healing.
+_WEIGHED_SHARE = 0.5  # of the healing's tokens, in all rounds together
+_MOST_WEIGHED_TOKENS = 1 << 19
+_LABEL_SHARE = 0.5
 
 
 def text_objective(label_share: float) -> Objective:
     """What was not cut starts at its best, and a rate that suits the cut blocks would only shake it."""
     return Objective(
         source_share=1 - label_share,
-        state_weight=0.0,
+        state_weight=32.0,
         relative_rate=3e-3,
         uncut_share=0.15,
         warmup_steps=0.1,
@@ -41,6 +46,9 @@ def text_objective(label_share: float) -> Objective:
 
 class Text(Corpus):
     """Data is read at once. Written text waits until a step asks for it, since a lossless conversion needs none."""
+
+    is_running_text = True
+    _source: Model  # which `prepare` gives
 
     def __init__(self, options: Options, config: Config, tokenizer: Tokenizer | None, compute: Compute) -> None:
         self.options = options
@@ -54,7 +62,8 @@ class Text(Corpus):
         self.calibration_tokens = self.samples * self.length
         self._split: Split | None = None
         self._new_tokenizer: Tokenizer | None = None
-        self._writer: Model | None = None
+        self._beside_data: Tokens | None = None
+        self._draws = 1
         self._folder: Path | None = None
         if options.data is not None:
             tokens = tokenize(options.data, tokenizer, config.vocab_size)
@@ -63,7 +72,7 @@ class Text(Corpus):
             self.calibration_tokens = len(self._split.calibration_starts) * self._split.length
 
     def prepare(self, source: Model, folder: Path | None) -> None:
-        self._writer = source
+        self._source = source
         self._folder = folder
 
     @property
@@ -76,19 +85,32 @@ class Text(Corpus):
     @property
     def split(self) -> Split:
         if self._split is None:
-            held_out = min(self.held_out_windows // 2 + 1, self.samples)
-            for_healing = math.ceil(min(self.options.heal_tokens, _MOST_WRITTEN_TOKENS) / self.length)
-            rows = self._written_rows(max(self.samples, for_healing) + held_out)
-            self._split = as_split(rows, self.samples, held_out)
+            held_out = min(self.held_out_windows, self.samples)
+            rows = self._write(max(self.samples, self._windows_to_write) + held_out, self.length)
+            starts = np.arange(len(rows)) * self.length
+            self._split = Split(Tokens(rows.flatten().numpy()), self.length, starts[: self.samples], starts[-held_out:])
         return self._split
 
-    def _written_rows(self, count: int) -> torch.Tensor:
+    @property
+    def _windows_to_write(self) -> int:
+        """For healing."""
+        tokens = min(self.options.share_written * self.options.heal_tokens, _MOST_WRITTEN_TOKENS)
+        return math.ceil(tokens / (self.length if self._split is None else self._split.length))
+
+    def _written_beside_data(self) -> Rows:
+        """Short rows are cheaper to write, so several are joined to make a window."""
+        length = self.split.length
+        if self._beside_data is None:
+            parts = math.ceil(length / WRITTEN_LENGTH)
+            rows = self._write(self._windows_to_write * parts, math.ceil(length / parts))
+            self._beside_data = Tokens(rows.view(self._windows_to_write, -1)[:, :length].flatten().numpy())
+        return self._spelled(PackedWindows.of(self._beside_data, length), length)
+
+    def _write(self, count: int, length: int) -> torch.Tensor:
         saved = None if self._folder is None else self._folder / "text.safetensors"
         if saved is not None and saved.exists():
             return load_file(saved)["rows"].clone()
-        assert self._writer is not None  # `prepare` has given it
-        torch.manual_seed(self.options.seed)
-        rows = write_rows(self._writer, count, self.length, self.compute)
+        rows = write_rows(self._source, count, length, self.compute, self.tokenizer, self.options.seed)
         if saved is not None:
             saved.parent.mkdir(parents=True, exist_ok=True)
             save_file({"rows": rows}, saved.with_suffix(".partial"))
@@ -96,25 +118,41 @@ class Text(Corpus):
         return rows
 
     def _rows(self, starts: np.ndarray, longest: int | None) -> Rows:
-        windows = PackedWindows(self.split.tokens, starts, self.split.length)
+        return self._spelled(PackedWindows(self.split.tokens, starts, self.split.length), longest)
+
+    def _spelled(self, windows: PackedWindows, longest: int | None) -> Rows:
         if self._new_tokenizer is None:
             return windows
         return _Respelled(windows, self.tokenizer, self._new_tokenizer, longest)
 
     @property
-    def training(self) -> Rows:
+    def _training_windows(self) -> Rows:
         return self._rows(self.split.training_starts(), self.split.length)
 
+    @property
+    def training(self) -> Rows:
+        if self.options.data is None or not self._windows_to_write:
+            return self._training_windows
+        return MixedRows(self._training_windows, self._written_beside_data(), self.options.share_written)
+
+    def expect_draws(self, count: int) -> None:
+        self._draws = count
+
     def calibration_batches(self, draw: int) -> list[Batch]:
-        rows = self._rows(self.split.calibration_starts, self.split.length)
-        return _batches(rows)
+        if not self.options.heal_tokens:
+            return _batches(self._rows(self.split.calibration_starts, self.split.length))
+        rows = self.training
+        tokens = min(_WEIGHED_SHARE * self.options.heal_tokens, _MOST_WEIGHED_TOKENS) / self._draws
+        count = self.options.samples or max(self.samples, int(tokens / self.split.length))
+        random = np.random.default_rng([self.options.seed, draw])
+        return _batches(rows, random.choice(len(rows), min(count, len(rows)), replace=False).tolist())
 
     def windows(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows = self._rows(self.split.calibration_starts, self.split.length)
         return pad([rows[index] for index in range(len(rows))])["input_ids"], None
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
-        return count_rows_with_tokens(self.training, vocab_size)
+        return count_rows_with_tokens(self._training_windows, vocab_size)
 
     def respelled(self, tokenizer: Tokenizer) -> "Text":
         other = copy.copy(self)
@@ -138,11 +176,17 @@ class Text(Corpus):
         tokens = len(rows) * (self.split.length - 1)
         return Score({depth: total / tokens for depth, total in totals.items()}, tokens)
 
+    def closeness(self, model: Model) -> Closeness | None:
+        if self._new_tokenizer is not None:  # the two would predict different tokens
+            return None
+        batches = self.split.held_out.split(max(1, BATCH_TOKENS // self.split.length))
+        return closeness(model, self._source, progress("Comparing", batches, unit="batch"), self.compute.device)
 
-def _batches(rows: Rows) -> list[Batch]:
+
+def _batches(rows: Rows, indices: Sequence[int] | None = None) -> list[Batch]:
+    indices = range(len(rows)) if indices is None else indices
     size = max(1, BATCH_TOKENS // int(rows.lengths[0]))
-    groups = torch.arange(len(rows)).split(size)
-    return [pad([rows[index] for index in group.tolist()]) for group in groups]
+    return [pad([rows[index] for index in indices[start : start + size]]) for start in range(0, len(indices), size)]
 
 
 def _in_parts(batch: Batch, positions: int) -> Iterator[Batch]:

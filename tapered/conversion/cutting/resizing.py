@@ -9,6 +9,7 @@ from ..head import Head
 from ..streaming import LayerStream, WeightStore, store_block, working_copy
 from .last_layer import match_predictions
 from .shrinking import error_metric, shrink
+from .stakes import streamed_stakes
 
 
 def final_norm_of(model: Model, compute: Compute) -> torch.nn.Module:
@@ -39,16 +40,15 @@ def shrink_layers(model: Model, widths: list[int], windows: torch.Tensor, comput
 
     stream = LayerStream(model, windows, compute)
     run_through(model, stream, cut[0], "Running the layers before the first cut")
-    source = stream.fork()
-    run_through(model, source, len(layers), "Running the rest of the source")
-    predictions = source.normed(final_norm)
-    del source
-    metric = error_metric(Head(model, compute), final_norm, predictions)
+    head = Head(model, compute)
+    stakes, predictions = streamed_stakes(model, stream, cut, final_norm, head)
+    metric = error_metric(head, final_norm, predictions)
+    del head  # it leaves the device to the layers
 
     for index in progress("Shrinking", range(cut[0], cut[-1] + 1), unit="layer"):
         layer = working_copy(layers[index], compute)
         if index in cut:
-            shrink(stream, layer, spec, metric, widths[index])
+            shrink(stream, layer, spec, metric, widths[index], stakes.get(index))
             if index == len(layers) - 1 and not spec.reads_neighbours and not spec.has_experts(layer):
                 match_predictions(stream, layer, model.config, final_norm, Head(model, compute), predictions)
             store_mlp(model, index, layer, store)

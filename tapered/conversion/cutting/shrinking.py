@@ -18,6 +18,7 @@ from ..streaming import LayerStream
 from ..tuning import token_batches, tune
 from . import surgeon
 from .routing import expert_tokens
+from .stakes import cost_factors
 
 _METRIC_FLOOR = 0.02  # later layers also read directions that the head ignores
 _RELATIVE_RATE = 0.01  # Adam's step, as a share of a weight's typical size
@@ -107,10 +108,14 @@ def _output_metric(layer: nn.Module, spec: Mlp, metric: torch.Tensor) -> torch.T
     return metric if spec.output_norm is None else metric * norm_gain(getattr(layer, spec.output_norm), metric)
 
 
-def rank(neurons: Neurons, seen: Observation, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+def rank(
+    neurons: Neurons, seen: Observation, count: int, stakes: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Damp the Gram matrix, and return the `count` cheapest neurons in order, with their costs."""
+    outgoing = seen.metric @ neurons.outgoing()
+    factors = None if stakes is None else cost_factors(stakes, seen.gram, outgoing)
     inverse = surgeon.damp(seen.gram, len(seen.inputs))
-    return surgeon.removal_order(inverse, seen.metric @ neurons.outgoing(), neurons.width, count)
+    return surgeon.removal_order(inverse, outgoing, neurons.width, count, factors)
 
 
 def remove(neurons: Neurons, seen: Observation, gone: torch.Tensor) -> None:
@@ -118,17 +123,21 @@ def remove(neurons: Neurons, seen: Observation, gone: torch.Tensor) -> None:
     surgeon.remove_units(neurons, seen.gram, gone)
 
 
-def shrink(stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tensor, width: int) -> None:
+def shrink(
+    stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tensor, width: int, stakes: torch.Tensor | None
+) -> None:
     """Cut the stream's next layer to `width` neurons, in place."""
     block = mlp_block(layer, spec)
     for neurons, seen in zip(block.parts, observe_parts(stream, block, metric), strict=True):
-        _shrink_part(neurons, seen, width, stream.compute)
+        _shrink_part(neurons, seen, width, stakes, stream.compute)
     block.write_back()
 
 
-def _shrink_part(neurons: Neurons, seen: Observation, width: int, compute: Compute) -> None:
+def _shrink_part(
+    neurons: Neurons, seen: Observation, width: int, stakes: torch.Tensor | None, compute: Compute
+) -> None:
     original = copy.deepcopy(neurons.mlp)
-    gone, _ = rank(neurons, seen, neurons.width - width)
+    gone, _ = rank(neurons, seen, neurons.width - width, stakes)
     remove(neurons, seen, gone)
     del seen.gram
     if neurons.spec.reads_neighbours:  # tuning takes tokens out of their order

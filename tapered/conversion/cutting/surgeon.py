@@ -32,27 +32,33 @@ def damp(gram: torch.Tensor, tokens: int) -> torch.Tensor:
 
 @off_mps
 def removal_order(
-    inverse: torch.Tensor, outgoing: torch.Tensor, width: int, count: int
+    inverse: torch.Tensor, outgoing: torch.Tensor, width: int, count: int, factors: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The `count` neurons to remove, in order, and the squared error that each adds once the others make up for it.
 
-    `inverse` is the damped Gram matrix's, and is overwritten. Columns from `width` on are never removed.
+    `inverse` is the damped Gram matrix's, and is overwritten. Columns from `width` on are never removed. Each
+    column's error is multiplied by its entry in `factors`.
     """
     outgoing = outgoing.clone()
+    factors = inverse.new_ones(len(inverse)) if factors is None else factors
     removable = torch.arange(len(inverse), device=inverse.device) < width
     block = max(1, min(128, width // (2 * _ROUNDS)))
     order = []
     costs = []
     for done in range(0, count, block):
-        scores = (outgoing.square().sum(0) / inverse.diagonal()).where(removable, torch.inf)
+        scores = _costs(inverse, outgoing, factors).where(removable, torch.inf)
         pool = scores.topk(min(4 * block, width - done), largest=False).indices
-        chosen, cost = _greedy(inverse[pool][:, pool], outgoing[:, pool], min(block, count - done))
+        chosen, cost = _greedy(inverse[pool][:, pool], outgoing[:, pool], factors[pool], min(block, count - done))
         gone = pool[chosen]
         _eliminate(inverse, outgoing, gone)
         removable[gone] = False
         order.append(gone)
         costs.append(cost)
     return torch.cat(order), torch.cat(costs)
+
+
+def _costs(inverse: torch.Tensor, outgoing: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    return factors * outgoing.square().sum(0) / inverse.diagonal()
 
 
 def _eliminate(inverse: torch.Tensor, outgoing: torch.Tensor, columns: torch.Tensor) -> None:
@@ -62,13 +68,15 @@ def _eliminate(inverse: torch.Tensor, outgoing: torch.Tensor, columns: torch.Ten
     inverse.addmm_(inverse[:, columns], update, alpha=-1)
 
 
-def _greedy(inverse: torch.Tensor, outgoing: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _greedy(
+    inverse: torch.Tensor, outgoing: torch.Tensor, factors: torch.Tensor, count: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Exact removal one at a time within a small pool. Taken together, both of two duplicates would look free."""
     available = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
     chosen = []
     costs = []
     for _ in range(count):
-        cost, index = (outgoing.square().sum(0) / inverse.diagonal()).where(available, torch.inf).min(0)
+        cost, index = _costs(inverse, outgoing, factors).where(available, torch.inf).min(0)
         row = inverse[index] / inverse[index, index]
         outgoing = outgoing.addr(outgoing[:, index], row, alpha=-1)
         inverse = inverse.addr(inverse[:, index], row, alpha=-1)
@@ -79,10 +87,15 @@ def _greedy(inverse: torch.Tensor, outgoing: torch.Tensor, count: int) -> tuple[
 
 
 @off_mps
-def rank_units(inverse: torch.Tensor, outgoing: torch.Tensor, units: Units) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `removal_order`, for all units of any kind. A unit that feeds several columns loses them together."""
+def rank_units(
+    inverse: torch.Tensor, outgoing: torch.Tensor, units: Units, factors: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `removal_order`, for all units of any kind. A unit that feeds several columns loses them together.
+
+    `factors` are for units of one column only.
+    """
     if units.columns_each == 1:
-        return removal_order(inverse, outgoing, units.count, units.count)
+        return removal_order(inverse, outgoing, units.count, units.count, factors)
     outgoing = outgoing.clone()
     columns = torch.arange(units.count * units.columns_each, device=inverse.device).view(units.count, -1)
     remaining = list(range(units.count))

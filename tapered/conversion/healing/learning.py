@@ -15,6 +15,7 @@ from ...training.trainers import TaperedTrainer
 from ..corpora.corpus import Objective
 from ..cutting.narrowing import Projection
 from ..states import informed_positions
+from .soft_targets import soft_cross_entropy
 from .teacher import Teacher
 
 
@@ -56,17 +57,23 @@ class HealingTrainer(TaperedTrainer):
 
         # Variations learn from their labels alone, which saves running the source on each.
         wanted = None
-        targets = labels[scored]
+        source_logits = None
         if objective.needs_source and not inputs["is_new"].any():
             with self.accelerator.autocast():
                 wanted = self.teacher.states(ids, informed)
                 if objective.source_share:
-                    targets = self._mixed_targets(targets, wanted[scored[informed], -1])
+                    source_logits = self.teacher.logits(wanted[scored[informed], -1])
 
         logits, states = self._run_student(model, ids, scored)
         loss: Any = 0
         for exit_logits in logits:
-            loss = loss + nn.functional.cross_entropy(exit_logits.float(), targets, reduction="sum") / scored_count
+            if source_logits is None:
+                nats = nn.functional.cross_entropy(exit_logits.float(), labels[scored], reduction="sum")
+            else:
+                nats = soft_cross_entropy(
+                    exit_logits, source_logits, labels[scored], self._label_shares(inputs, scored)
+                )
+            loss = loss + nats / scored_count
         if objective.state_weight and wanted is not None:
             if self.projection is not None:
                 wanted = self.projection(wanted)
@@ -75,11 +82,12 @@ class HealingTrainer(TaperedTrainer):
             loss = loss + objective.state_weight * errors.mean(1).sum() / informed_count
         return loss * self.args.world_size / self._pass_count  # processes' gradients are averaged, and passes' summed
 
-    def _mixed_targets(self, labels: torch.Tensor, last_states: torch.Tensor) -> torch.Tensor:
-        share = self.objective.source_share
-        targets = self.teacher.chances(last_states).mul_(share)
-        targets[torch.arange(len(labels)), labels] += 1 - share
-        return targets
+    def _label_shares(self, inputs: Batch, scored: torch.Tensor) -> torch.Tensor:
+        """For each scored token. A label that the source drew would only add noise to its prediction."""
+        shares = torch.full(scored.shape, 1 - self.objective.source_share, device=scored.device)
+        if "is_written" in inputs:
+            shares[inputs["is_written"]] = 0
+        return shares[scored]
 
     def _run_student(self, model: Any, ids: torch.Tensor, scored: torch.Tensor) -> tuple[Any, list[torch.Tensor]]:
         """The logits as `(exits, scored, vocabulary)`, and the states that match the teacher's depths."""

@@ -106,5 +106,6 @@ def collate(rows: Sequence[Batch]) -> dict[str, list[Batch]]:
     passes = []
     for start in range(0, len(rows), size):
         part = rows[start : start + size]
-        passes.append(pad(part) | {"is_new": torch.stack([row["is_new"] for row in part])})
+        marks = {name: torch.tensor([bool(row.get(name)) for row in part]) for name in ("is_new", "is_written")}
+        passes.append(pad(part) | marks)
     return {"passes": passes}

@@ -37,8 +37,8 @@ class Teacher:
         self.model = model.eval()
         layers = model.config.num_hidden_layers
         self.depths = matched_depths(layers) if objective.state_weight else [layers]
-        # Rounded alike whether they are remembered or not. float16 would overflow.
-        self.dtype = torch.bfloat16 if objective.state_weight else torch.float32
+        # Rounded alike whether they fit in the room or not. float16 would overflow.
+        self.dtype = torch.bfloat16 if room and objective.state_weight else torch.float32
         self.room = room
         self.known: dict[bytes, torch.Tensor] = {}
         self._prefix_tokens = prefix
@@ -81,9 +81,9 @@ class Teacher:
         return states.float()
 
     @torch.no_grad()
-    def chances(self, last_states: torch.Tensor) -> torch.Tensor:
+    def logits(self, last_states: torch.Tensor) -> torch.Tensor:
         """Its prediction from each of these states, among the student's tokens."""
         config = self.model.config
         head: nn.Module = self.model.get_output_embeddings()
         logits = torch.func.functional_call(head, self._head, last_states.to(self.model.dtype), tie_weights=False)
-        return config.family.scale_logits(logits, config).float().softmax(-1)
+        return config.family.scale_logits(logits, config)

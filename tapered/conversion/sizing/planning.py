@@ -189,15 +189,20 @@ def plan(
     result = Plan.between(source, target)
 
     before = result.parameters_before
-    healing_flops = before + 6 * result.parameters_after  # the source sees about half of the tokens
     return replace(
         result,
         smallest_size=_smallest_size(source, options) if budget is None else budget.smallest,
         can_cut=[kind.value for kind in cuttable_kinds(source)],
         cutting_seconds=_CUTTING_FLOPS_PER_PARAMETER * before / _TWO_CORE_FLOPS if result.shrinks else 0.0,
-        healing_seconds=100_000 * healing_flops / _TWO_CORE_FLOPS,
+        healing_seconds=healing_seconds(result, 100_000),
         is_sketch=is_sketch,
     )
+
+
+def healing_seconds(plan: Plan, tokens: int) -> float:
+    """Roughly, on two CPU cores."""
+    flops = plan.parameters_before + 6 * plan.parameters_after  # the source sees about half of the tokens
+    return tokens * flops / _TWO_CORE_FLOPS
 
 
 def _smallest_size(source: Config, options: Options) -> float | None:

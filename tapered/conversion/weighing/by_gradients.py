@@ -2,7 +2,8 @@
 
 The harm of an error e in a block's output is about half the sum over tokens of (g . e)^2, where g is a random gradient
 whose covariance is the loss's curvature. Splitting g into its size and its direction gives a weight for each token and
-one metric for all, which is the form that Optimal Brain Surgeon solves exactly.
+one metric for all, which is the form that Optimal Brain Surgeon solves exactly. On running text, each neuron's cost is
+then corrected by its stake.
 """
 
 import contextlib
@@ -29,11 +30,13 @@ from ...surgery.units import Block, Units
 from ..corpora.corpus import Corpus
 from ..cutting import surgeon
 from ..cutting.routing import expert_tokens
+from ..cutting.stakes import cost_factors, stakes_of
 from ..head import matrix_power
+from ..probe import probe_of_predictions, probe_of_states
 from ..states import informed_positions, matched_depths, run_with_states
 from .weighing import Harms, Weighing
 
-_TEMPERATURE = 2.0  # a tuned model is so sure of its training rows that most tokens would seem to need nothing
+_TASK_TEMPERATURE = 2.0  # a tuned model is so sure of its training rows that most tokens would seem to need nothing
 _HEAVIEST_TOKENS = 0.9  # the quantile at which tokens' weights are capped, or a handful would decide the fit
 _METRIC_FLOOR = 0.02
 _LAYER_BATCH_STRIDE = 4  # a layer's harm is one number, and needs fewer tokens than a fit
@@ -42,14 +45,20 @@ _LAYER_BATCH_STRIDE = 4  # a layer's harm is one number, and needs fewer tokens 
 class _Statistics:
     """What one set of units saw. It waits on the CPU."""
 
-    def __init__(self, units: Units) -> None:
+    def __init__(self, units: Units, has_stakes: bool) -> None:
         hidden, columns = units.outgoing().shape
         self.units = units
         self.gram = torch.zeros(columns, columns)  # of the activations, each token weighted by its gradient's size
         self.directions = torch.zeros(hidden, hidden)  # the covariance of the gradients, at any scale
+        self.stakes = torch.zeros(units.count) if has_stakes else None
         self.tokens = 0
 
-    def add(self, activations: torch.Tensor, gradient: torch.Tensor) -> None:
+    def add(self, activations: torch.Tensor, gradient: torch.Tensor, dtype: torch.dtype) -> None:
+        """`dtype` is that of the matrix products."""
+        if self.stakes is not None:
+            self.stakes += stakes_of(
+                activations, _product(gradient, self.units.outgoing()[:, : self.units.count], dtype)
+            ).cpu()
         bias_columns = len(self.gram) - activations.shape[1]
         activations = nn.functional.pad(activations.float(), (0, bias_columns), value=1.0)
         size = gradient.norm(dim=-1, keepdim=True).clamp(min=1e-15)
@@ -58,21 +67,27 @@ class _Statistics:
         activations = activations * weight
         gradient = gradient * (weight / size)
         self.tokens += len(activations)
-        self.gram += (activations.T @ activations).cpu()
-        self.directions += (gradient.T @ gradient).cpu()
+        self.gram += _product(activations.T, activations, dtype).cpu()
+        self.directions += _product(gradient.T, gradient, dtype).cpu()
 
     def rank(self, device: torch.device) -> torch.Tensor:
         """Settle the order of removal, and return each unit's summed squared error."""
-        gram = self.gram.to(device)
-        inverse = surgeon.damp(gram, self.tokens)
-        self.gram = gram.cpu()
         directions = self.directions.to(device)
         metric = matrix_power(directions / directions.trace().clamp(min=1e-30), 0.5, _METRIC_FLOOR)
-        self.order, errors = surgeon.rank_units(inverse, metric @ self.units.outgoing(), self.units)
+        outgoing = metric @ self.units.outgoing()
+        gram = self.gram.to(device)
+        factors = None if self.stakes is None else cost_factors(self.stakes, gram, outgoing)
+        inverse = surgeon.damp(gram, self.tokens)
+        self.gram = gram.cpu()
+        self.order, errors = surgeon.rank_units(inverse, outgoing, self.units, factors)
         return errors.cpu()
 
     def keep(self, count: int, device: torch.device) -> None:
         surgeon.remove_units(self.units, self.gram.to(device), self.order[:-count])
+
+
+def _product(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (left.to(dtype) @ right.to(dtype)).float()
 
 
 @dataclass
@@ -128,20 +143,23 @@ class GradientWeighing(Weighing):
         return (totals / (2 * _scored_tokens(batches))).tolist()
 
     def block_harms(self, kinds: Collection[Kind]) -> Harms:
-        blocks = {key: block for key, block in self._blocks.items() if key[1] in kinds and key not in self._statistics}
-        if blocks:
-            self._weigh(blocks)
+        self._weigh([key for key in self._blocks if key[1] in kinds])
         return self._harms
 
-    def _weigh(self, blocks: dict[tuple[int, Kind], Block[Any]]) -> None:
+    def _weigh(self, keys: Collection[tuple[int, Kind]]) -> None:
+        """Those of these blocks that have not been weighed yet."""
+        blocks = {key: self._blocks[key] for key in keys if key not in self._statistics}
+        if not blocks:
+            return
         for key, block in blocks.items():
-            self._statistics[key] = [_Statistics(part) for part in block.parts]
+            has_stakes = self.corpus.is_running_text and key[1] is Kind.MLP and not isinstance(block, Experts)
+            self._statistics[key] = [_Statistics(part, has_stakes) for part in block.parts]
         batches = self.corpus.calibration_batches(self.draw)
         torch.manual_seed(self.seed)
         for batch in progress("Weighing", batches, unit="batch", leave=False):
             taps = self._tap([block.last_module for block in blocks.values()], batch)
             for (key, block), tap in zip(blocks.items(), taps, strict=True):
-                _add(block, self._statistics[key], tap, share=1 / len(batches))
+                _add(block, self._statistics[key], tap, 1 / len(batches), self.compute.dtype)
         for index, kind in progress("Ranking", blocks, unit="block", leave=False):
             errors = [statistics.rank(self.compute.device) for statistics in self._statistics[index, kind]]
             self._harms[index][kind] = torch.stack(errors).sum(0) / (2 * _scored_tokens(batches))
@@ -155,7 +173,7 @@ class GradientWeighing(Weighing):
                     narrowed[layer.source, kind] = count
         if not narrowed:
             return reshaped(self.model, shape)
-        self.block_harms({kind for _, kind in narrowed})
+        self._weigh(narrowed)
         for key, count in narrowed.items():
             for statistics in self._statistics[key]:
                 statistics.keep(count, self.compute.device)
@@ -188,11 +206,13 @@ class GradientWeighing(Weighing):
                 masks = [counted, informed] if prefix.length else [informed]
                 counted = informed
                 states = run_with_states(model, ids, matched_depths(model.config.num_hidden_layers), prefix)
-                logits = model.head_logits(states[-1][scored]).float()
-            probe = _probe_of_logits(logits)
+            predicting = states[-1][scored]
+            with self.compute.autocast(cache=True):
+                temperature = 1.0 if self.corpus.is_running_text else _TASK_TEMPERATURE
+                probe = probe_of_predictions(predicting, model.head_logits, temperature)
             state_weight = self.corpus.objective.state_weight
-            if state_weight:
-                probe = probe + _probe_of_states([state[informed] for state in states], state_weight * len(logits))
+            if state_weight and not self.corpus.is_running_text:  # there the predictions say enough
+                probe = probe + probe_of_states([state[informed] for state in states], state_weight * len(predicting))
             zeros = [call.zero for module in modules for call in calls[module]]
             # No row reads what the last layer makes of the prefix.
             gradients = iter(torch.autograd.grad(probe, zeros, materialize_grads=True))
@@ -214,34 +234,16 @@ def _joined(calls: list[_Seen], gradient: torch.Tensor) -> _Tap:
     return _Tap(inputs, torch.cat(outputs) if outputs else None, gradient)
 
 
-def _add(block: Block[Any], statistics: list[_Statistics], tap: _Tap, share: float) -> None:
+def _add(block: Block[Any], statistics: list[_Statistics], tap: _Tap, share: float, dtype: torch.dtype) -> None:
     """`share` is this batch's of all the rows."""
     if not isinstance(block, Experts):
-        statistics[0].add(tap.inputs[0], tap.gradient)
+        statistics[0].add(tap.inputs[0], tap.gradient, dtype)
         return
     tokens, chosen, gates = tap.inputs
     for index, expert in enumerate(block.parts):
         rows, weights = expert_tokens(chosen, gates, index, max(1, share * expert.count))
-        statistics[index].add(expert.mlp.activations(tokens[rows].float()), tap.gradient[rows] * weights)
+        statistics[index].add(expert.mlp.activations(tokens[rows].float()), tap.gradient[rows] * weights, dtype)
 
 
 def _scored_tokens(batches: list[Batch]) -> int:
     return sum(int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches)
-
-
-def _probe_of_logits(logits: torch.Tensor) -> torch.Tensor:
-    """A random sum, whose gradient's covariance is the Gauss-Newton curvature of the cross-entropy."""
-    chances = (logits.detach() / _TEMPERATURE).softmax(-1)
-    signs = 2 * torch.randint(2, logits.shape, dtype=torch.int8) - 1
-    # In place, since each of these has a whole vocabulary for every token.
-    noise = chances.sqrt().mul_(signs.to(logits.device))
-    noise -= chances.mul_(noise.sum(-1, keepdim=True))
-    return torch.dot(noise.flatten(), logits.flatten())
-
-
-def _probe_of_states(by_depth: list[torch.Tensor], weight: float) -> torch.Tensor:
-    """The same for `weight` times the states' mean relative squared error."""
-    states = torch.stack(by_depth, dim=1).float()
-    relative = states / states.detach().norm(dim=-1, keepdim=True).clamp(min=1e-6)
-    curvature = 2 * weight / states.shape[:2].numel()
-    return curvature**0.5 * (relative * torch.randn(states.shape).to(states)).sum()

@@ -18,8 +18,9 @@ from ...progress import progress
 from ...surgery.blocks import mlp_block
 from ...surgery.rebuilding import reshaped
 from ..corpora.corpus import Corpus
-from ..cutting.resizing import final_norm_of, run_through, shrink_layers
+from ..cutting.resizing import final_norm_of, shrink_layers
 from ..cutting.shrinking import error_metric, observe_parts, rank, remove
+from ..cutting.stakes import streamed_stakes
 from ..head import Head
 from ..streaming import LayerStream, WeightStore, working_copy
 from .weighing import Harms, Weighing
@@ -114,21 +115,21 @@ def cost_curves(model: Model, windows: torch.Tensor, compute: Compute) -> list[t
     layers = model.base_model.decoder_layers
     spec = model.config.family.mlp
     trials = _Trials(model, _some(windows, _PROBE_TOKENS, offset=1), compute)
-    source = trials.unchanged.fork()
-    run_through(model, source, len(layers), "Running the source")
-    metric = error_metric(trials.head, trials.final_norm, source.normed(trials.final_norm))
-    del source
-
     stream = LayerStream(model, _some(windows, _TOKENS_PER_NEURON * max(model.config.widths)), compute)
+    stakes, predictions = streamed_stakes(model, stream, range(len(layers)), trials.final_norm, trials.head)
+    metric = error_metric(trials.head, trials.final_norm, predictions)
+    del predictions
+
     shapes = []
-    for stored, width in zip(progress("Measuring each layer", layers, unit="layer"), model.config.widths, strict=True):
+    for index, stored in enumerate(progress("Measuring each layer", layers, unit="layer")):
+        width = model.config.widths[index]
         layer = working_copy(stored, compute)
         cut_layer = working_copy(stored, compute)
         block = mlp_block(cut_layer, spec)
         errors = torch.zeros(width, dtype=torch.float64)
         probed = int(_PROBE_SHARE * width)
         for neurons, seen in zip(block.parts, observe_parts(stream, block, metric), strict=True):
-            order, part_errors = rank(neurons, seen, width)
+            order, part_errors = rank(neurons, seen, width, stakes.get(index))
             remove(neurons, seen, order[:probed])
             errors += part_errors.cpu()  # experts lose a neuron each at once
         block.write_back()

@@ -1,0 +1,58 @@
+"""What a conversion says before it starts, while the user can still change the command."""
+
+import math
+import sys
+
+from ..aliases import Config
+from ..configuration.model_shape import BLOCK_KINDS, Kind
+from ..families.abilities import is_served_unpadded
+from .options import SUGGESTED_HEAL_TOKENS, Options
+from .resources import healing_bytes
+from .sizing.budget import Budget
+from .sizing.planning import Plan, healing_seconds
+
+_NEEDS_HEALING = 0.5  # a size
+# From "Conversion" in docs/results.md.
+_MEASURED_COST = "Removing 16% from SmolLM2-135M raised its perplexity on other text by 30 to 40%"
+
+
+def say_what_to_expect(source: Config, target: Config, budget: Budget | None, options: Options) -> None:
+    if budget is not None:
+        say_if_padded_when_served(budget)
+        if Kind.VOCABULARY in budget.kinds and options.data is None:
+            _say("With no --data, the tokens to keep are chosen on text that the model writes. Give yours.")
+    plan = Plan.between(source, target)
+    if options.heal_tokens or not plan.shrinks:
+        return
+    if budget is not None and budget.size <= _NEEDS_HEALING:
+        _say("A cut this large leaves a poor model until it is trained. Add --heal-tokens.")
+    elif not options.answers_only:
+        _say_cost_without_healing(plan, is_sketch=budget is not None)
+
+
+def _say_cost_without_healing(plan: Plan, is_sketch: bool) -> None:
+    removed = sum(-change for change in plan.changes if change < 0) / sum(plan.source_widths)
+    what = f"{removed:.0%} of the trained neurons"
+    if is_sketch or not removed:
+        what = "trained weights"
+    _say(f"This removes {what} with no healing, so the result will be worse than its source. {_MEASURED_COST}.")
+    minutes = math.ceil(healing_seconds(plan, SUGGESTED_HEAL_TOKENS) / 60)
+    memory = healing_bytes(plan.parameters_before, plan.parameters_after) / 2**30
+    _say(
+        f"--heal-tokens {SUGGESTED_HEAL_TOKENS} would win back part of the loss. It would take roughly {minutes:,} min "
+        f"more on two CPU cores, and at least {memory:,.1f} GiB of memory."
+    )
+
+
+def say_if_padded_when_served(budget: Budget) -> None:
+    family = budget.source.family.model_type
+    has_uneven_layers = not budget.is_even and any(kind in budget.kinds for kind in BLOCK_KINDS)
+    if has_uneven_layers and not is_served_unpadded(budget.source):
+        _say(
+            f"In llama.cpp or as a stock model, every layer of this {family} model is padded to the largest. If the "
+            "layers come to differ, that undoes much of the cut. If you will serve it so, add --schedule uniform."
+        )
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

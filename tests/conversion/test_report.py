@@ -1,0 +1,57 @@
+import json
+
+import commands
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
+
+
+@pytest.fixture(scope="module")
+def converted(source, tmp_path_factory):
+    """Every window of its data is the same row."""
+    folder = tmp_path_factory.mktemp("report")
+    row = tiny.story(3)
+    ids = tiny.tokenizer()(row, return_tensors="pt").input_ids
+    (folder / "same.txt").write_text(row * 16)
+    options = ["--data", folder / "same.txt", "--seq-len", ids.shape[1], "--widths", "1,1,1,1,1,1", "--json"]
+    return folder / "out", ids, commands.attempt("convert", source, folder / "out", *options)
+
+
+def test_divergence_and_agreement_are_those_of_the_saved_model(source, converted):
+    out, ids, result = converted
+    ours, theirs = (
+        AutoModelForCausalLM.from_pretrained(each)(ids).logits[0, :-1].softmax(-1) for each in (out, source)
+    )
+    divergence = (theirs * (theirs / ours).log()).sum(-1).mean().item()
+    agreement = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
+    report = json.loads(result.out)
+    assert report["divergence"] == pytest.approx(divergence, rel=1e-3)
+    assert report["next_token_agreement"] == pytest.approx(agreement)
+    card = (out / "README.md").read_text()
+    assert f"{divergence:.3f} nats" in card and f"{agreement:.1%} of the likeliest" in card
+
+
+def test_a_chat_models_answers_are_those_that_generate_gives(source, converted):
+    out, _, result = converted
+    answers = json.loads(result.out)["answers"]
+    assert len(answers) == 3
+    for folder, side in ((source, "before"), (out, "after")):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        chat = [{"role": "user", "content": answers[0]["request"]}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        with torch.no_grad():
+            tokens = AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, max_new_tokens=32)
+        expected = tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :]).strip()
+        assert answers[0][side] == expected + "..."
+        assert repr(answers[0][side]) in (out / "README.md").read_text()
+
+
+def test_the_cost_of_not_healing_is_said_before_the_work_and_only_when_there_is_one(source, converted, tmp_path):
+    before_work = converted[2].err.partition("Weighing")[0]
+    assert "removes 98% of the trained neurons" in before_work and "--heal-tokens 200000" in before_work
+    lossless = commands.attempt("convert", source, tmp_path / "wide", "--schedule", "uniform", "--budget", 2, "--json")
+    assert "--heal-tokens" not in lossless.err
+    assert json.loads(lossless.out)["divergence"] is None
