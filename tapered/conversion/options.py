@@ -15,7 +15,6 @@ from .sizing.budget import USUAL_FEWEST_TOKENS, Budget, kinds_to_cut, named_kind
 
 SUGGESTED_HEAL_TOKENS = 200_000
 WRITTEN_LENGTH = 256
-_WRITTEN_SHARE = 0.25
 _MOST_WRITTEN_SHARE = 0.9
 _OPTIONS_THAT_GIVE_A_SHAPE = ("start", "end", "budget", "reverse", "widths", "kv_heads")
 
@@ -125,13 +124,6 @@ class Options(Shape):
     @property
     def varies_rows(self) -> bool:
         return self.cut is not None if self.vary_rows is None else self.vary_rows
-
-    @property
-    def share_written(self) -> float:
-        """Of the text to heal on."""
-        if self.data is None:
-            return 1.0
-        return _WRITTEN_SHARE if self.written_share is None else self.written_share
 
     def window_shape(self, config: Config) -> tuple[int, int]:
         """The number and length of the calibration windows. Written text is dear, and short rows are cheaper."""

@@ -57,7 +57,7 @@ def test_a_chat_is_what_the_template_would_write(opening, says, asked, model, mo
     monkeypatch.setattr(scripts, "request_opening", lambda _: opening)
     tokenizer = with_template(TEMPLATE)
     turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": "cat"}] * 2
-    script = next(iter(scripts.Scripts(model, tokenizer, seed=0)))
+    script = next(iter(scripts.Scripts(model, tokenizer, 300, seed=0)))
     assert followed(script, tokenizer, says, 300).startswith(tokenizer.apply_chat_template(turns, tokenize=False))
 
 

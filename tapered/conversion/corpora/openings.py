@@ -41,9 +41,9 @@ _DOCUMENTS = (
     "It was late in the evening when {name}",
     "Once upon a time,",
     "CHAPTER {number}.\n\n{name} had",
-    '"Well," said {name},',
-    '"And what do you make of it?"',
-    "I had not been long in the house before",
+    '"Listen," {name} said.',
+    '"Where have you been?"',
+    "When I was a child, my",
     "The old man",
 )
 _REQUESTS = (

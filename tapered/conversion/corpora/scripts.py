@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from collections.abc import Generator, Iterable, Iterator
 
 from ...aliases import Model, Tokenizer
@@ -15,16 +16,33 @@ Script = Generator[int | None, int | None, None]
 
 _ONE_DOCUMENT_IN = 4  # rows of a chat model. Some base models have a template too
 _LONGEST_REQUEST = 24  # tokens, after its opening
+_MOST_FIXED_SHARE = 0.75  # of a chat's row
+
+
+def _frame_that_fits(encoder: RowEncoder, length: int) -> ChatFrame | None:
+    """A long system prompt would fill the rows, and they would all be the same."""
+    frame = chat_frame(encoder.tokenizer)
+    if frame is None:
+        return None
+    fixed = len(encoder.tokens(frame.start + frame.before_answer))
+    if fixed > _MOST_FIXED_SHARE * length:
+        print(
+            f"The chat template's own text takes {fixed:,} tokens, and a written row has {length:,}. So the model "
+            "writes documents in place of chats. For chats, raise --seq-len or give them with --data.",
+            file=sys.stderr,
+        )
+        return None
+    return frame
 
 
 class Scripts:
-    """Without a tokenizer there are no openings, and each row goes on from the token that starts a document."""
+    """For rows of `length` tokens. Without a tokenizer, each row goes on from the token that starts a document."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer | None, seed: int) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer | None, length: int, seed: int) -> None:
         self.config = model.config
         self.draws = random.Random(seed)
         self.encoder = None if tokenizer is None else RowEncoder(tokenizer, self.config.max_position_embeddings)
-        self.frame = None if tokenizer is None else chat_frame(tokenizer)
+        self.frame = None if self.encoder is None else _frame_that_fits(self.encoder, length)
         self.ends = set(stop_tokens(model.generation_config))
         if self.encoder is not None:
             self.ends.add(self.encoder.tokenizer.eos_token_id)

@@ -21,7 +21,7 @@ from ...training.packing import PackedWindows
 from ..options import WRITTEN_LENGTH, Options
 from ..streaming import BATCH_TOKENS
 from .corpus import Corpus, Objective, Rows, Score, count_rows_with_tokens
-from .mixing import MixedRows
+from .mixing import mix_to_train, mix_to_weigh
 from .writing import write_rows
 
 _HELD_OUT_TOKENS = 4096
@@ -30,6 +30,7 @@ _MOST_WRITTEN_TOKENS = 1 << 24  # a longer healing goes over them again
 _WEIGHED_SHARE = 0.5  # of the healing's tokens, in all rounds together
 _MOST_WEIGHED_TOKENS = 1 << 19
 _LABEL_SHARE = 0.5
+_USUAL_WRITTEN_SHARE = 0.25
 
 
 def text_objective(label_share: float) -> Objective:
@@ -58,6 +59,7 @@ class Text(Corpus):
         self.held_out_windows = max(1, _HELD_OUT_TOKENS // self.length)
         # Written text knows nothing that the source does not.
         self.objective = text_objective(0.0 if options.data is None else _LABEL_SHARE)
+        self._written_share = _written_share(options)
         self.readings = {}
         self.calibration_tokens = self.samples * self.length
         self._split: Split | None = None
@@ -94,7 +96,7 @@ class Text(Corpus):
     @property
     def _windows_to_write(self) -> int:
         """For healing."""
-        tokens = min(self.options.share_written * self.options.heal_tokens, _MOST_WRITTEN_TOKENS)
+        tokens = min(self._written_share * self.options.heal_tokens, _MOST_WRITTEN_TOKENS)
         return math.ceil(tokens / (self.length if self._split is None else self._split.length))
 
     def _written_beside_data(self) -> Rows:
@@ -131,9 +133,16 @@ class Text(Corpus):
 
     @property
     def training(self) -> Rows:
-        if self.options.data is None or not self._windows_to_write:
-            return self._training_windows
-        return MixedRows(self._training_windows, self._written_beside_data(), self.options.share_written)
+        rows = self._training_windows
+        if not self._is_mixed:
+            return rows
+        count = math.ceil(self.options.heal_tokens / self.split.length)
+        random = np.random.default_rng(self.options.seed)
+        return mix_to_train(rows, self._written_beside_data(), self._written_share, count, random)
+
+    @property
+    def _is_mixed(self) -> bool:
+        return self.options.data is not None and self._windows_to_write > 0
 
     def expect_draws(self, count: int) -> None:
         self._draws = count
@@ -141,10 +150,12 @@ class Text(Corpus):
     def calibration_batches(self, draw: int) -> list[Batch]:
         if not self.options.heal_tokens:
             return _batches(self._rows(self.split.calibration_starts, self.split.length))
-        rows = self.training
+        rows = self._training_windows
         tokens = min(_WEIGHED_SHARE * self.options.heal_tokens, _MOST_WEIGHED_TOKENS) / self._draws
         count = self.options.samples or max(self.samples, int(tokens / self.split.length))
         random = np.random.default_rng([self.options.seed, draw])
+        if self._is_mixed:
+            rows = mix_to_weigh(rows, self._written_beside_data(), self._written_share, count, random)
         return _batches(rows, random.choice(len(rows), min(count, len(rows)), replace=False).tolist())
 
     def windows(self) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -181,6 +192,13 @@ class Text(Corpus):
             return None
         batches = self.split.held_out.split(max(1, BATCH_TOKENS // self.split.length))
         return closeness(model, self._source, progress("Comparing", batches, unit="batch"), self.compute.device)
+
+
+def _written_share(options: Options) -> float:
+    """Of the text to heal on."""
+    if options.data is None:
+        return 1.0
+    return _USUAL_WRITTEN_SHARE if options.written_share is None else options.written_share
 
 
 def _batches(rows: Rows, indices: Sequence[int] | None = None) -> list[Batch]:

@@ -50,7 +50,7 @@ def write_rows(
 ) -> torch.Tensor:
     """`(rows, length)` tokens: varied documents, or for a model with a chat template, mostly chats."""
     config = model.config
-    scripts = iter(Scripts(model, tokenizer, seed))
+    scripts = iter(Scripts(model, tokenizer, length, seed))
     batch_size = math.ceil(rows / math.ceil(rows / _rows_at_once(config, length)))
     # A tuned generation config would narrow the text, and an end-of-sequence token would cut it short.
     settings = GenerationConfig(max_new_tokens=length - 1)
