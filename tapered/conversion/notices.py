@@ -13,7 +13,7 @@ from .sizing.planning import Plan, healing_seconds
 
 _NEEDS_HEALING = 0.5  # a size
 # From "Conversion" in docs/results.md.
-_MEASURED_COST = "Removing 16% from SmolLM2-135M raised its perplexity on other text by 30 to 40%"
+_MEASURED_COST = "For scale, removing 16% of SmolLM2-135M's neurons raised its perplexity by 15 to 40%."
 
 
 def say_what_to_expect(source: Config, target: Config, budget: Budget | None, options: Options) -> None:
@@ -24,24 +24,23 @@ def say_what_to_expect(source: Config, target: Config, budget: Budget | None, op
     plan = Plan.between(source, target)
     if options.heal_tokens or not plan.shrinks:
         return
-    if budget is not None and budget.size <= _NEEDS_HEALING:
-        _say("A cut this large leaves a poor model until it is trained. Add --heal-tokens.")
-    elif not options.answers_only:
-        _say_cost_without_healing(plan, is_sketch=budget is not None)
-
-
-def _say_cost_without_healing(plan: Plan, is_sketch: bool) -> None:
-    removed = sum(-change for change in plan.changes if change < 0) / sum(plan.source_widths)
-    what = f"{removed:.0%} of the trained neurons"
-    if is_sketch or not removed:
-        what = "trained weights"
-    _say(f"This removes {what} with no healing, so the result will be worse than its source. {_MEASURED_COST}.")
+    _say(_cost_without_healing(plan, budget, options))
     minutes = math.ceil(healing_seconds(plan, SUGGESTED_HEAL_TOKENS) / 60)
     memory = healing_bytes(plan.parameters_before, plan.parameters_after) / 2**30
     _say(
         f"--heal-tokens {SUGGESTED_HEAL_TOKENS} would win back part of the loss. It would take roughly {minutes:,} min "
         f"more on two CPU cores, and at least {memory:,.1f} GiB of memory."
     )
+
+
+def _cost_without_healing(plan: Plan, budget: Budget | None, options: Options) -> str:
+    if budget is not None and budget.size <= _NEEDS_HEALING:
+        return "A cut this large leaves a poor model until it is trained. Add --heal-tokens."
+    removed = sum(-change for change in plan.changes if change < 0) / sum(plan.source_widths)
+    is_known = budget is None and removed > 0
+    what = f"{removed:.0%} of the trained neurons" if is_known else "trained weights"
+    cost = f"This removes {what} with no healing, so the result will be worse than its source."
+    return cost if options.answers_only else f"{cost} {_MEASURED_COST}"
 
 
 def say_if_padded_when_served(budget: Budget) -> None:

@@ -168,7 +168,7 @@ class Options(Shape):
     def weighs_by_gradients(self, source: Config, target: Config) -> bool:
         """Weighing a layer at a time needs running text, and takes only MLPs that stay, and whole layers.
 
-        It saves memory, which healing would need anyway.
+        What it saves is memory. A healing holds the whole model anyway, so its cut is always weighed by gradients.
         """
         shapes_blocks = max(source.needed_format_version, target.needed_format_version) > 1
         return self.answers_only or self.cut is not None or shapes_blocks or self.heal_tokens > 0

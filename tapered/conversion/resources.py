@@ -1,6 +1,7 @@
 """Refuses, before the work starts, a conversion that the machine cannot hold."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -34,6 +35,7 @@ def check_resources(
     parameters = count_parameters(model)
     whole = count_parameters(empty_model(source))
     by_gradients = options.weighs_by_gradients(source, target)
+    changes = Plan.between(source, target).changes
 
     widest = max(map(count_parameters, model.base_model.decoder_layers))
     require_memory("The result's widest layer", 8 * widest, CPU, "Lower the widths or the budget.")
@@ -48,8 +50,11 @@ def check_resources(
     if by_gradients:
         fix = fix_for_size or "Cut only MLPs, on running text and with no healing, which goes a layer at a time."
         require_memory("The source, in float32,", 4 * whole, device, fix)
-        require_memory("The neurons' statistics", 4 * _statistics_size(source), CPU, fix)
-    cut = [old for old, change in zip(source.widths, Plan.between(source, target).changes, strict=True) if change < 0]
+        weighs_all = options.is_measured or options.cut is not None
+        narrowed = [-old < change < 0 for old, change in zip(source.widths, changes, strict=True)]
+        sizes = [size for size, is_cut in zip(_statistics_sizes(source), narrowed, strict=True) if weighs_all or is_cut]
+        require_memory("The neurons' statistics", 4 * sum(sizes), CPU, fix)
+    cut = [old for old, change in zip(source.widths, changes, strict=True) if change < 0]
     if cut:
         require_memory("Fitting one layer", 12 * max(cut) ** 2, device, "Use a device with more memory.")
     if cut or options.exit_lens:
@@ -67,10 +72,8 @@ def healing_bytes(source_parameters: int, result_parameters: int, processes: int
     return 4 * source_parameters + 16 * student // processes
 
 
-def _statistics_size(source: Config) -> int:
-    """Each MLP and each expert has a square matrix for its neurons, and one for its output."""
-    size = 0
+def _statistics_sizes(source: Config) -> Iterator[int]:
+    """For each layer. Each MLP and each expert has a square matrix for its neurons, and one for its output."""
     for blocks in blocks_of(empty_model(source)):
-        if Kind.MLP in blocks:
-            size += sum(part.count**2 + source.hidden_size**2 for part in blocks[Kind.MLP].parts)
-    return size
+        parts = blocks[Kind.MLP].parts if Kind.MLP in blocks else []
+        yield sum(part.count**2 + source.hidden_size**2 for part in parts)

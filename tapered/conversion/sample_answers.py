@@ -34,8 +34,8 @@ class SampleAnswer:
 def sample_answers(
     source: Model, tokenizer: Tokenizer, result: Model, result_tokenizer: Tokenizer, device: torch.device
 ) -> list[SampleAnswer]:
-    """None at all for a model with no chat template."""
-    if chat_frame(tokenizer) is None or tokenizer.eos_token_id is None:
+    """None at all for a model that cannot chat."""
+    if not _can_chat(source, tokenizer):
         return []
     befores = greedy_answers(source, tokenizer, _REQUESTS, _NEW_TOKENS, device)
     afters = greedy_answers(result, result_tokenizer, _REQUESTS, _NEW_TOKENS, device)
@@ -44,6 +44,15 @@ def sample_answers(
         for request, before, after in zip(_REQUESTS, befores, afters, strict=True)
         if before is not None and after is not None
     ]
+
+
+def _can_chat(model: Model, tokenizer: Tokenizer) -> bool:
+    """A template may come with tokens that were added to the tokenizer, and never to the model."""
+    frame = chat_frame(tokenizer)
+    if frame is None or tokenizer.eos_token_id is None:
+        return False
+    tokens = tokenizer(frame.start + " ".join(_REQUESTS) + frame.before_answer, verbose=False).input_ids
+    return max(*tokens, tokenizer.eos_token_id) < model.config.vocab_size
 
 
 def greedy_answers(

@@ -35,7 +35,8 @@ def closeness(model: Model, reference: Model, batches: Iterable[torch.Tensor], d
             divergence += nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True).item()
             agreeing += int((ours.argmax(-1) == theirs.argmax(-1)).sum())
         count += ids.numel()
-    return Closeness(max(0.0, divergence / count), agreeing / count)
+    mean = divergence / count
+    return Closeness(0.0 if mean < 0 else mean, agreeing / count)  # rounding may take it below 0
 
 
 def _last_states(model: Model, ids: torch.Tensor) -> torch.Tensor:

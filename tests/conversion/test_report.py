@@ -1,10 +1,19 @@
+import copy
 import json
+import math
 
 import commands
 import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tapered.conversion.notices import say_what_to_expect
+from tapered.conversion.options import Options
+from tapered.conversion.sample_answers import sample_answers
+from tapered.devices import CPU
+from tapered.families.lookup import as_tapered_config
+from tapered.inference.closeness import closeness
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are few")
 
@@ -55,3 +64,27 @@ def test_the_cost_of_not_healing_is_said_before_the_work_and_only_when_there_is_
     lossless = commands.attempt("convert", source, tmp_path / "wide", "--schedule", "uniform", "--budget", 2, "--json")
     assert "--heal-tokens" not in lossless.err
     assert json.loads(lossless.out)["divergence"] is None
+
+
+@pytest.mark.parametrize(
+    "options", [Options(size=0.5, cut="mlp,layers"), Options(size=0.9, answers_only=True, data="a.jsonl")]
+)
+def test_any_cut_with_no_healing_says_what_one_would_take(options, capsys):
+    config = as_tapered_config(tiny.stock_config())
+    budget = options.cut_budget(config)
+    say_what_to_expect(config, options.target(config, budget), budget, options)
+    assert "min more on two CPU cores" in capsys.readouterr().err
+
+
+def test_a_template_with_a_token_that_the_model_lacks_gives_no_answers():
+    model = tiny.tapered_model()
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(tiny.VOCAB)] + ["<user>"])
+    assert sample_answers(model, tokenizer, model, tokenizer, CPU) == []
+
+
+def test_a_divergence_that_is_not_a_number_is_not_shown_as_none(ids):
+    model = tiny.tapered_model().requires_grad_(False)
+    broken = copy.deepcopy(model)
+    broken.lm_head.weight[0] = math.nan
+    assert math.isnan(closeness(broken, model, [ids], CPU).divergence)

@@ -10,6 +10,7 @@ from tapered.conversion.cutting import resizing, shrinking, surgeon
 from tapered.conversion.options import Options
 from tapered.conversion.pipeline import Conversion
 
+# With fewer neurons, which ones stay is luck, and that moves the loss more than a step does.
 SETTINGS = {"widths": [8] * 6, "samples": 200, "seq_len": 32, "dtype": "float32"}
 
 

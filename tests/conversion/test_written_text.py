@@ -1,6 +1,7 @@
 import itertools
 
 import commands
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -9,9 +10,13 @@ from transformers import AutoModelForCausalLM
 
 import tapered
 from tapered.conversion.corpora import scripts, text
+from tapered.conversion.corpora.mixing import mix_to_weigh
 from tapered.conversion.corpora.writing import _next_token, write_rows
+from tapered.conversion.healing.steps import Steps
 from tapered.conversion.options import Options
+from tapered.data import Tokens
 from tapered.devices import Compute
+from tapered.training.packing import PackedWindows
 
 CPU = Compute(torch.device("cpu"))
 TEMPLATE = (
@@ -79,6 +84,13 @@ def test_only_a_model_with_a_usable_template_writes_chats(template, chats, model
     assert len({each[:24] for each in texts}) > 15
 
 
+def test_rows_that_a_system_prompt_would_fill_hold_documents(model, capsys):
+    tokenizer = with_template(TEMPLATE.replace("Be kind.", tiny.story(10)))
+    rows = write_rows(model, 12, 40, CPU, tokenizer)
+    assert len(rows.unique(dim=0)) == 12
+    assert "raise --seq-len" in capsys.readouterr().err
+
+
 def test_written_tokens_are_drawn_from_the_models_own_distribution(model):
     rows = write_rows(model, 4000, 2, CPU)
     assert rows[:, 0].eq(model.config.bos_token_id).all()
@@ -86,17 +98,42 @@ def test_written_tokens_are_drawn_from_the_models_own_distribution(model):
     assert_close(shares, model(rows[:1, :1]).logits[0, 0].softmax(-1), atol=0.025, rtol=0)
 
 
-@pytest.mark.parametrize(("share", "expected"), [(None, 0.25), (0, 0), (0.9, 0.9)])
-@pytest.mark.parametrize("tokens", [1000, 16000])
-def test_the_share_of_written_rows_holds_whether_the_data_is_long_or_short(
-    share, expected, tokens, model, tmp_path, monkeypatch
-):
+@pytest.fixture
+def mixed_text(model, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "WRITTEN_LENGTH", 4)
     (tmp_path / "text.txt").write_text(tiny.story(300))
-    options = Options(data=tmp_path / "text.txt", heal_tokens=tokens, written_share=share, seq_len=10)
-    corpus = text.Text(options, model.config, with_template(None), CPU)
-    corpus.prepare(model, None)
-    training = corpus.training
+
+    def make(**options):
+        options = Options(data=tmp_path / "text.txt", seq_len=10, **options)
+        corpus = text.Text(options, model.config, with_template(None), CPU)
+        corpus.prepare(model, None)
+        return corpus
+
+    return make
+
+
+def test_a_healing_on_plenty_of_data_sees_each_written_row_once(mixed_text):
+    steps = Steps(mixed_text(heal_tokens=1280).training, 1280, seed=0)
+    rows = [steps.row(step, place) for step in range(steps.count) for place in range(steps.size)]
+    written = [tuple(row["input_ids"].tolist()) for row in rows if "is_written" in row]
+    assert len(rows) == 128
+    assert len(written) == len(set(written)) == 32
+
+
+def test_no_row_is_weighed_twice_and_a_short_healing_still_weighs_on_enough():
+    def numbers(data_rows, written_rows):
+        data, written = (PackedWindows.of(Tokens(np.arange(4 * count)), 4) for count in (data_rows, written_rows))
+        rows = mix_to_weigh(data, written, 0.25, 64, np.random.default_rng(0))
+        return [("is_written" in rows[index], rows[index]["input_ids"][0].item()) for index in range(len(rows))]
+
+    assert len(numbers(5, 100)) == len(set(numbers(5, 100))) == 5 + 16
+    assert len(set(numbers(100, 2))) == 64
+
+
+@pytest.mark.parametrize(("share", "expected"), [(None, 0.25), (0, 0), (0.9, 0.9)])
+@pytest.mark.parametrize("tokens", [1000, 16000])
+def test_the_share_of_written_rows_holds_whether_the_data_is_long_or_short(share, expected, tokens, mixed_text):
+    training = mixed_text(heal_tokens=tokens, written_share=share).training
     rows = [training[index] for index in range(len(training))]
     assert {len(row["input_ids"]) for row in rows} == {10}
     assert sum("is_written" in row for row in rows) / len(rows) == pytest.approx(expected, abs=0.01)

@@ -48,6 +48,7 @@ def streamed_stakes(
     layers = model.base_model.decoder_layers
     spec = model.config.family.mlp
     compute = stream.compute
+    watched = {index for index in indices if not spec.has_experts(layers[index])}
     stakes: dict[int, torch.Tensor] = {}
 
     def run(index: int, state: torch.Tensor) -> torch.Tensor:
@@ -61,19 +62,20 @@ def streamed_stakes(
                 args[0].register_hook(add)
 
         layer = working_copy(layers[index], compute)
-        if index in indices and not spec.has_experts(layer):
+        if index in watched:
             Neurons(layer, spec).output.register_forward_pre_hook(watch)
         return require_finite(stream.call(layer, state, index), index).cpu()
 
     predictions = []
     for batch in progress("Weighing neurons", range(len(stream.states)), unit="batch"):
         state, depth_pass = stream.copy_of_batch(batch)
-        with torch.enable_grad():
+        with torch.set_grad_enabled(bool(watched)):
             state.requires_grad_()
             for index in range(stream.depth, len(layers)):
                 # The reentrant form keeps nothing of a layer but its input.
                 state = depth_pass.advance(index + 1, checkpoint(run, index, state, use_reentrant=True))
             normed = final_norm(state.to(compute.device)).flatten(0, 1)
-            probe_of_predictions(normed, head.logits).backward()
+            if watched:
+                probe_of_predictions(normed, head.logits).backward()
         predictions.append(normed.detach().to("cpu", compute.dtype))
     return stakes, torch.cat(predictions)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -154,7 +155,8 @@ def heal(
     The target is the teacher's prediction, with `text_share` of it moved to the real next token.
     """
     steps = Steps(PackedWindows(text.tokens, text.training_starts(), text.length), tokens, seed)
-    healing = Healing(teacher, text_objective(text_share), steps, compute)
+    objective = replace(text_objective(text_share), state_weight=0.0)  # this student need not be cut from its teacher
+    healing = Healing(teacher, objective, steps, compute)
     healing.train(student, range(student.config.num_hidden_layers), range(steps.count), is_last=True, folder=folder)
 
 
