@@ -84,7 +84,7 @@ def test_a_size_is_reached_with_healing(data, text_file, rows_file, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert 0.78 < model.num_parameters() / stock.num_parameters() <= 0.8 and model.config.widths[0] == 64
     losses = json.loads((tmp_path / "out" / "tapered_history.json").read_text())["steps"][0]["figures"]["losses"]
-    assert losses["healed"] < losses["source"]
+    assert losses["healed"] < losses["source" if "--answers-only" in data else "converted"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's list of mapped files")

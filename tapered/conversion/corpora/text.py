@@ -22,7 +22,7 @@ from ..options import WRITTEN_LENGTH, Options
 from ..streaming import BATCH_TOKENS
 from .corpus import Corpus, Objective, Rows, Score, count_rows_with_tokens
 from .mixing import mix_to_train, mix_to_weigh
-from .writing import write_rows
+from .writing import as_split, write_rows
 
 _HELD_OUT_TOKENS = 4096
 _MOST_WRITTEN_TOKENS = 1 << 24  # a longer healing goes over them again
@@ -89,8 +89,7 @@ class Text(Corpus):
         if self._split is None:
             held_out = min(self.held_out_windows, self.samples)
             rows = self._write(max(self.samples, self._windows_to_write) + held_out, self.length)
-            starts = np.arange(len(rows)) * self.length
-            self._split = Split(Tokens(rows.flatten().numpy()), self.length, starts[: self.samples], starts[-held_out:])
+            self._split = as_split(rows, self.samples, held_out)
         return self._split
 
     @property

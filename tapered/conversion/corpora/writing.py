@@ -3,11 +3,13 @@
 import itertools
 import math
 
+import numpy as np
 import torch
 from tqdm import tqdm
 from transformers import GenerationConfig, LogitsProcessor
 
 from ...aliases import Config, Model, Tokenizer
+from ...data import Split, Tokens
 from ...devices import Compute
 from ...inference.prefix import cache_bytes
 from ...inference.streaming import generating_on
@@ -43,6 +45,12 @@ def _next_token(script: Script, drawn: int) -> int:
     while token is None:
         token = script.send(drawn)
     return token
+
+
+def as_split(rows: torch.Tensor, samples: int, held_out: int) -> Split:
+    """The first `samples` rows calibrate, and the last are held out."""
+    starts = np.arange(len(rows)) * rows.shape[1]
+    return Split(Tokens(rows.flatten().numpy()), rows.shape[1], starts[:samples], starts[-held_out:])
 
 
 def write_rows(

@@ -109,7 +109,7 @@ def _output_metric(layer: nn.Module, spec: Mlp, metric: torch.Tensor) -> torch.T
 
 
 def rank(
-    neurons: Neurons, seen: Observation, count: int, stakes: torch.Tensor | None
+    neurons: Neurons, seen: Observation, count: int, stakes: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Damp the Gram matrix, and return the `count` cheapest neurons in order, with their costs."""
     outgoing = seen.metric @ neurons.outgoing()
@@ -124,7 +124,12 @@ def remove(neurons: Neurons, seen: Observation, gone: torch.Tensor) -> None:
 
 
 def shrink(
-    stream: LayerStream, layer: nn.Module, spec: Mlp, metric: torch.Tensor, width: int, stakes: torch.Tensor | None
+    stream: LayerStream,
+    layer: nn.Module,
+    spec: Mlp,
+    metric: torch.Tensor,
+    width: int,
+    stakes: torch.Tensor | None = None,
 ) -> None:
     """Cut the stream's next layer to `width` neurons, in place."""
     block = mlp_block(layer, spec)
