@@ -53,13 +53,21 @@ def test_the_commands_in_bfloat16_agree_with_float32_on_the_cpu(source, tmp_path
 
 @needs_cuda
 def test_a_conversion_holds_one_layer_on_the_gpu():
+    """Given data. To write text, a model that fits is there whole."""
+    text = Tokens(np.random.default_rng(0).integers(tiny.VOCAB, size=1024))
     peaks = []
     for layers in (4, 4, 16):  # the first warms up the libraries' workspaces
         stock = tiny.stock_model(layers=layers, hidden_size=256, intermediate_size=1024)
         torch.cuda.reset_peak_memory_stats()
-        tapered.convert(stock, device="cuda", samples=16, seq_len=8)
+        tapered.convert(stock, data=text, device="cuda", samples=16, seq_len=8)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[2] < 1.15 * peaks[1]
+
+
+@pytest.mark.filterwarnings("error:.*device type different")
+def test_a_model_writes_its_calibration_text_where_it_runs():
+    model = tapered.convert(tiny.stock_model(), device=DEVICE, samples=16, seq_len=8)
+    assert model.config.widths[0] > model.config.widths[-1]
 
 
 @needs_cuda

@@ -121,7 +121,8 @@ MIXTURES = {
     "deepseek_v3": _ROUTED
     | {"n_routed_experts": 4, "moe_intermediate_size": 32, "intermediate_size": 64, "first_k_dense_replace": 1}
     | {"n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
-    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    # Values lie after the keys' first part, and CUDA's attention needs them at a multiple of 16 bytes.
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
 }
 
 

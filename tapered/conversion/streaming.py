@@ -24,7 +24,12 @@ Part = TypeVar("Part", bound=nn.Module)
 
 def working_copy(module: Part, compute: Compute) -> Part:
     """A float32 copy on the device. It is moved first and cast there, so that fewer bytes travel."""
-    return copy.deepcopy(module).to(compute.device).float().requires_grad_(False)
+    # deepcopy takes these as copied already, which spares a second copy on the host.
+    moved = {
+        id(weight): nn.Parameter(weight.detach().to(compute.device, copy=True), requires_grad=False)
+        for weight in module.parameters()
+    }
+    return copy.deepcopy(module, moved).to(compute.device).float()
 
 
 def require_finite(output: torch.Tensor, index: int) -> torch.Tensor:

@@ -12,7 +12,9 @@ import tapered
 from tapered.checkpoint.source import Source
 from tapered.conversion.cutting.routing import expert_tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:The exit at depth", "ignore:.*calibration tokens are few")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The exit at depth", "ignore:.*calibration tokens are few", "error:None of the inputs have requires_grad"
+)
 FEW = {"samples": 16, "seq_len": 32, "dtype": "float32"}
 
 

@@ -61,7 +61,7 @@ def test_bits_per_byte_of_running_text(source, tmp_path):
 def test_training_on_answers_has_the_stock_loss_of_each_row_alone(source, tmp_path):
     rows, options = tiny.requests(6), {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
     data = tapered.Data([rows])
-    report = tapered.train(source, tmp_path / "out", data, answers_only=True, max_steps=1, **options)
+    report = tapered.train(source, tmp_path / "out", data, answers_only=True, max_steps=1, dtype="float32", **options)
     assert report.training_loss == pytest.approx(tapered.evaluate(source, data, answers_only=True).loss, rel=1e-4)
 
 

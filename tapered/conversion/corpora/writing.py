@@ -75,7 +75,7 @@ def write_rows(
         ):
             for start in range(0, rows, batch_size):
                 batch = list(itertools.islice(scripts, min(batch_size, rows - start)))
-                first_tokens = torch.tensor([[next(script)] for script in batch])
+                first_tokens = torch.tensor([[next(script)] for script in batch], device=model.device)
                 text = model.generate(
                     first_tokens,
                     settings,

@@ -73,7 +73,8 @@ def streamed_stakes(
             state.requires_grad_()
             for index in range(stream.depth, len(layers)):
                 # The reentrant form keeps nothing of a layer but its input.
-                state = depth_pass.advance(index + 1, checkpoint(run, index, state, use_reentrant=True))
+                output = checkpoint(run, index, state, use_reentrant=True) if watched else run(index, state)
+                state = depth_pass.advance(index + 1, output)
             normed = final_norm(state.to(compute.device)).flatten(0, 1)
             if watched:
                 probe_of_predictions(normed, head.logits).backward()
