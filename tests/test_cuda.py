@@ -51,15 +51,20 @@ def test_the_commands_in_bfloat16_agree_with_float32_on_the_cpu(source, tmp_path
     assert tapered.generate(tuned, "The", raw=True, depth=4, max_new_tokens=4, **there).text
 
 
-@needs_cuda
 def test_a_conversion_holds_one_layer_on_the_gpu():
-    """Given data. To write text, a model that fits is there whole."""
+    """Given data, and no chat template. To write text or answers, a model that fits is there whole."""
     text = Tokens(np.random.default_rng(0).integers(tiny.VOCAB, size=1024))
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = None
+    options = {"data": text, "tokenizer": tokenizer, "device": DEVICE, "samples": 16, "seq_len": 8}
     peaks = []
     for layers in (4, 4, 16):  # the first warms up the libraries' workspaces
         stock = tiny.stock_model(layers=layers, hidden_size=256, intermediate_size=1024)
+        if DEVICE != "cuda":
+            tapered.convert(stock, **options)
+            pytest.skip("the CPU shows that this conversion runs, and not what it holds")
         torch.cuda.reset_peak_memory_stats()
-        tapered.convert(stock, data=text, device="cuda", samples=16, seq_len=8)
+        tapered.convert(stock, **options)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[2] < 1.15 * peaks[1]
 

@@ -83,15 +83,22 @@ def _convert_loaded(model: PreTrainedModel, settings: Options, tokenizer: Tokeni
         model = merged(copy.deepcopy(model), "of this model")
     config = as_tapered_config(_config_of(model))
     config._attn_implementation = None  # fitting is in float32, which flash attention refuses
-    if tokenizer is None and (settings.data is not None or (settings.cut is not None and model.name_or_path)):
-        tokenizer = load_tokenizer(model.name_or_path)
-    elif tokenizer is None and model.name_or_path:
-        tokenizer = _any_tokenizer(model.name_or_path)
+    if tokenizer is None:
+        tokenizer = _tokenizer_of(model, settings)
     result, report = Conversion(config, settings, tokenizer).run(rebuild(model, config))
     if is_multimodal(model.config):
         result = unshare_weights(within(model, result))
     result.to(model.device).set_attn_implementation(model.config._attn_implementation)
     return result, report
+
+
+def _tokenizer_of(model: PreTrainedModel, settings: Options) -> Tokenizer | None:
+    if not model.name_or_path:
+        if settings.data is not None:
+            raise TaperedError("This model has no name to find its tokenizer by, and data needs one. Give tokenizer.")
+        return None
+    is_needed = settings.data is not None or settings.cut is not None
+    return load_tokenizer(model.name_or_path) if is_needed else _any_tokenizer(model.name_or_path)
 
 
 def _any_tokenizer(name: Name | Repository) -> Tokenizer | None:

@@ -267,3 +267,8 @@ def test_the_lens_improves_every_exit_and_leaves_full_depth(source, text_file):
         # A lens is fitted to the full model's predictions, which the last early exit may beat on the labels.
         with_lens, without = (m(ids, exit_depth=depth).logits.flatten(0, 1) for m in (model, stock))
         assert cross_entropy(with_lens, predictions) < cross_entropy(without, predictions)
+
+
+def test_data_for_a_model_with_no_name_asks_for_its_tokenizer(text_file):
+    with pytest.raises(tapered.TaperedError, match="Give tokenizer"):
+        tapered.convert(tiny.stock_model(), data=text_file)
