@@ -107,7 +107,7 @@ def _deed(step: Step) -> str | None:
         return None
     if step.figures.get("parameters_after", 0) < step.figures.get("parameters_before", 0):
         return "shrunk"
-    return "healed" if step.options.get("heal_tokens") else "reshaped"
+    return "healed" if "healed" in step.figures.get("losses", {}) else "reshaped"  # a healing may be discarded
 
 
 def _trained_sampler(config: PreTrainedConfig) -> bool:

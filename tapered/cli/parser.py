@@ -178,7 +178,7 @@ def _add_convert(commands: Commands) -> None:
     parser = _command(commands, "convert", "shrink a pretrained checkpoint, or reshape it", "the folder to write")
     add = parser.add_argument
     add("--heal-tokens", type=_whole, metavar="N", help="learn from the source on N tokens; rerun to resume")
-    written = "with --data, the share of those that the source writes itself (default: 0.25)"
+    written = "with --data, the share of --heal-tokens that the source writes, up to 0.9 (default: 0.25)"
     add("--written-share", type=_number, metavar="S", help=written)
     varying = "when rows come round again, exchange the words that their answers copy (default: with --cut)"
     add("--vary-rows", action=argparse.BooleanOptionalAction, help=varying)

@@ -22,15 +22,18 @@ def say_what_to_expect(source: Config, target: Config, budget: Budget | None, op
         if Kind.VOCABULARY in budget.kinds and options.data is None:
             _say("With no --data, the tokens to keep are chosen on text that the model writes. Give yours.")
     plan = Plan.between(source, target)
-    if options.heal_tokens or not plan.shrinks:
-        return
-    _say(_cost_without_healing(plan, budget, options))
-    minutes = math.ceil(healing_seconds(plan, SUGGESTED_HEAL_TOKENS) / 60)
+    if options.heal_tokens and not options.answers_only:
+        _say(f"This healing takes {_healing_needs(plan, options.heal_tokens)}.")
+    elif plan.shrinks and not options.heal_tokens:
+        _say(_cost_without_healing(plan, budget, options))
+        needs = _healing_needs(plan, SUGGESTED_HEAL_TOKENS)
+        _say(f"--heal-tokens {SUGGESTED_HEAL_TOKENS} would win back part of the loss. It would take {needs}.")
+
+
+def _healing_needs(plan: Plan, tokens: int) -> str:
+    minutes = math.ceil(healing_seconds(plan, tokens) / 60)
     memory = healing_bytes(plan.parameters_before, plan.parameters_after) / 2**30
-    _say(
-        f"--heal-tokens {SUGGESTED_HEAL_TOKENS} would win back part of the loss. It would take roughly {minutes:,} min "
-        f"more on two CPU cores, and at least {memory:,.1f} GiB of memory."
-    )
+    return f"roughly {minutes:,} min on two CPU cores, and at least {memory:,.1f} GiB of memory"
 
 
 def _cost_without_healing(plan: Plan, budget: Budget | None, options: Options) -> str:

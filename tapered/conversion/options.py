@@ -54,8 +54,8 @@ class Options(Shape):
             A long healing weighs on more.
         seq_len: The tokens in a window: 512 of `data`, or 256 that the model writes. Or else the most in a row.
         heal_tokens: Learn from the source on this many tokens.
-        written_share: With `data` that is running text, the share of those that the source writes itself, so that
-            the result stays general. The default is 0.25.
+        written_share: With `data` that is running text, the share of `heal_tokens` that the source writes itself, so
+            that the result stays general. It is at most 0.9, and by default 0.25.
         vary_rows: When a task's rows come round again, exchange the words that their answers copy. The default is to
             do so with `cut`.
         exit_lens: Fit a linear map for each early exit.
@@ -96,11 +96,12 @@ class Options(Shape):
             self._check_cut(self.cut)
 
     def _check_written_share(self, share: float) -> None:
-        if self.data is None or self.answers_only or not self.heal_tokens:
-            raise TaperedError(
-                "--written-share is for healing on running text. Give --data and --heal-tokens without "
-                "--answers-only, or drop it."
-            )
+        if self.answers_only:
+            raise TaperedError("--answers-only heals on your rows alone, with no written text. Drop --written-share.")
+        if not self.heal_tokens:
+            raise TaperedError("--written-share is a share of the text to heal on. Give --heal-tokens too, or drop it.")
+        if self.data is None:
+            raise TaperedError("With no data, the source writes all of the text. Give --data, or drop --written-share.")
         if not isinstance(share, int | float) or not 0 <= share <= _MOST_WRITTEN_SHARE:
             raise TaperedError(
                 f"--written-share is {share!r}. Give a number from 0 to {_MOST_WRITTEN_SHARE}, or drop --data to heal "

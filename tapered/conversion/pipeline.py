@@ -129,6 +129,7 @@ class Conversion:
 
         report = Report.of(plans, self._scores(source, models, corpus, plans), self.options)
         report.tokenizer = tokenizer
+        report.healing_notes = self.corpus.healing_notes()
         model = models[report.final_stage]
         if report.changes_outputs and not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise TaperedError(f"The weights are not finite in {source.dtype}. Save the source in bfloat16.")

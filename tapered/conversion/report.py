@@ -47,6 +47,7 @@ class Report:
     tokenizer: Tokenizer | None = field(default=None, repr=False)  # the result's, if its vocabulary was trimmed
     closeness: Closeness | None = None
     answers: list[SampleAnswer] = field(default_factory=list)
+    healing_notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, plans: dict[str, Plan], scores: dict[str, Score], options: Options) -> "Report":
@@ -179,6 +180,7 @@ class Report:
         elif not self.changes_outputs:
             same = "this step left the outputs as they were" if self.follows_changes else "the conversion is lossless"
             lines.append(f"No layer shrank, so {same}.")
+        lines += self.healing_notes
         if self.healing_kept is False:
             lines.append("Healing did not help on the held-out text, so its weights were discarded.")
         if self.healing_kept and not self.own_text and not self.matches:

@@ -224,11 +224,12 @@ def test_healing_helps_and_trains_dwa(source, text_file):
 
 
 @pytest.mark.slow
-def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch):
+def test_healing_that_hurts_is_discarded(source, text_file, monkeypatch, tmp_path):
     monkeypatch.setattr(healing, "_typical_weight", lambda model: 200.0)
-    model = tapered.convert(source, data=text_file, heal_tokens=3000, **SMALL)
-    stock = AutoModelForCausalLM.from_pretrained(source)
-    assert "discarded" in str(model.conversion_report)
+    report = tapered.convert_checkpoint(source, tmp_path / "out", data=text_file, heal_tokens=3000, **SMALL)
+    model, stock = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "out", source))
+    assert "discarded" in str(report)
+    assert ModelCard.load(tmp_path / "out" / "README.md").text.startswith("\n# tiny-llama, reshaped (")
     assert_close(
         model.model.layers[5].self_attn.state_dict(), stock.model.layers[5].self_attn.state_dict(), atol=0, rtol=0
     )

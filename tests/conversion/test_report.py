@@ -73,7 +73,14 @@ def test_any_cut_with_no_healing_says_what_one_would_take(options, capsys):
     config = as_tapered_config(tiny.stock_config())
     budget = options.cut_budget(config)
     say_what_to_expect(config, options.target(config, budget), budget, options)
-    assert "min more on two CPU cores" in capsys.readouterr().err
+    assert "min on two CPU cores" in capsys.readouterr().err
+
+
+def test_a_healing_says_what_it_takes_before_it_starts(capsys):
+    config = as_tapered_config(tiny.stock_config())
+    options = Options(heal_tokens=10**9)
+    say_what_to_expect(config, options.target(config), None, options)
+    assert capsys.readouterr().err.startswith("This healing takes roughly")
 
 
 def test_a_template_with_a_token_that_the_model_lacks_gives_no_answers():

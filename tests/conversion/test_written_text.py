@@ -139,11 +139,21 @@ def test_the_share_of_written_rows_holds_whether_the_data_is_long_or_short(share
     assert sum("is_written" in row for row in rows) / len(rows) == pytest.approx(expected, abs=0.01)
 
 
+def test_the_notes_say_what_was_written_and_when_the_data_was_too_short(mixed_text):
+    assert mixed_text(heal_tokens=100, written_share=0).healing_notes() == []
+    text = mixed_text(heal_tokens=1_000_000, written_share=0.5)
+    tokens = 10 * len(text.split.training_starts())
+    written, repeated = text.healing_notes()
+    assert "wrote 50%" in written
+    assert f"only {tokens:,} tokens" in repeated and f"read {round(500_000 / tokens)} times" in repeated
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ("--written-share 0.5 --heal-tokens 9", "Give --data"),
-        ("--written-share 0.5 --data TEXT", "--heal-tokens"),
+        ("--written-share 0.5 --data TEXT", "Give --heal-tokens"),
+        ("--written-share 0.5 --data TEXT --heal-tokens 9 --answers-only", "Drop --written-share"),
         ("--written-share 1 --data TEXT --heal-tokens 9", "from 0 to 0.9"),
         ("--written-share 25 --data TEXT --heal-tokens 9", "from 0 to 0.9"),
     ],

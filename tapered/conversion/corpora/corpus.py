@@ -86,6 +86,10 @@ class Corpus(ABC):
     def training(self) -> Rows:
         """The rows to heal on."""
 
+    def healing_notes(self) -> list[str]:
+        """What the report should say of the text that a healing saw."""
+        return []
+
     def expect_draws(self, count: int) -> None:  # noqa: B027
         """Called before the first of this many rounds that weigh."""
 

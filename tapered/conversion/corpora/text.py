@@ -31,6 +31,7 @@ _WEIGHED_SHARE = 0.5  # of the healing's tokens, in all rounds together
 _MOST_WEIGHED_TOKENS = 1 << 19
 _LABEL_SHARE = 0.5
 _USUAL_WRITTEN_SHARE = 0.25
+_MOST_USUAL_PASSES = 4  # over the data, past which the report says that there was too little
 
 
 def text_objective(label_share: float) -> Objective:
@@ -142,6 +143,23 @@ class Text(Corpus):
     @property
     def _is_mixed(self) -> bool:
         return self.options.data is not None and self._windows_to_write > 0
+
+    def healing_notes(self) -> list[str]:
+        if self.options.data is None or not self.options.heal_tokens:
+            return []
+        notes = []
+        if self._is_mixed:
+            notes.append(
+                f"The source wrote {self._written_share:.0%} of the text to heal on, and the rest is the data."
+            )
+        tokens = len(self.split.training_starts()) * self.split.length
+        passes = (1 - self._written_share) * self.options.heal_tokens / tokens
+        if passes > _MOST_USUAL_PASSES:
+            notes.append(
+                f"The data has only {tokens:,} tokens to heal on, so they were read {passes:.0f} times. "
+                "More data would give a better model."
+            )
+        return notes
 
     def expect_draws(self, count: int) -> None:
         self._draws = count
