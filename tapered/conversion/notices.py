@@ -13,7 +13,7 @@ from .sizing.planning import Plan, healing_seconds
 
 _NEEDS_HEALING = 0.5  # a size
 # From "Conversion" in docs/results.md.
-_MEASURED_COST = "For scale, removing 16% of SmolLM2-135M's neurons raised its perplexity by 15 to 40%."
+_MEASURED_COST = "For scale, removing 16% of SmolLM2-135M's neurons raised its perplexity by 18 to 39%."
 
 
 def say_what_to_expect(source: Config, target: Config, budget: Budget | None, options: Options) -> None:
