@@ -18,7 +18,7 @@ from .protocol import WINDOWS, add_texts, losses, windows
 from .pruning import activation_moments, prune
 
 BASELINES = ("source", "activation", "flap")
-ARMS = (*BASELINES, "cosine", "measured", "uniform", "reversed")
+ARMS = (*BASELINES, "cosine", "measured", "uniform", "reversed", "healed")
 
 
 def moments_of(name: str, args: argparse.Namespace) -> tuple[list[list[list[float]]], float]:
@@ -40,6 +40,7 @@ def options_of(arm: str, name: str, args: argparse.Namespace) -> dict[str, Any]:
         "measured": {"schedule": "measured", "budget": round(budget, 6)},
         "uniform": {"schedule": "uniform", "budget": round(budget, 6)},
         "reversed": {"reverse": True},
+        "healed": {"data": [args.calibration, *args.heal_data], "heal_tokens": args.heal_tokens},
     }[arm]
 
 
@@ -65,6 +66,7 @@ def run_arm(arm: str, name: str, args: argparse.Namespace, shared: dict[str, Any
         settings = {"command": as_command(name, out, options), "overwrite": True, "device": args.device}
         _, used = in_fresh_process(tapered.convert_checkpoint, name, out, **options | settings)
         model = load_model(out, torch.float32).to(device)
+        used |= {"heal_tokens": options.get("heal_tokens")}
     machine = f"{hardware(device)}, fitting in {Compute.pick(args.device).dtype}"
     return {"model": name, "arm": arm, "losses": losses(model, name, args), "hardware": machine} | used
 
@@ -76,7 +78,7 @@ def describe(runs: list[dict[str, Any]]) -> str:
         triples = list(zip(run["losses"], source["losses"], activation["losses"], strict=True))
         rows.append(
             [
-                run["arm"],
+                f"healed on {run['heal_tokens']:,} tokens" if run["arm"] == "healed" else run["arm"],
                 *(f"{math.exp(loss):.2f}" for loss in run["losses"]),
                 ", ".join(f"{(loss - base) / (worst - base):.2f}" for loss, base, worst in triples),
                 f"{run['seconds']:.0f}",
@@ -92,6 +94,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
     add_texts(parser, "calibration", "wiki", "novel")
+    parser.add_argument("--heal-data", action="append", default=[], help="more text to heal on")
+    parser.add_argument("--heal-tokens", type=int, default=200_000)
     parser.add_argument("--arms", type=lambda text: text.split(","), default=ARMS[3:], help="beside the baselines")
     parser.add_argument("--out", type=Path, default=Path("runs"))
     parser.add_argument("--device")
