@@ -98,7 +98,7 @@ def test_weights_travel_in_their_stored_dtype_and_are_cast_on_arrival():
         assert working_copy(layer, devices.Compute(devices.CPU)).weight.dtype == torch.float32
         with resident(layer, devices.CPU):
             assert layer.weight.dtype == torch.float32
-    assert set(sent) == {torch.bfloat16}
+    assert sent == [torch.bfloat16] * 3  # a working copy moves its parameters, and then the module for its buffers
 
 
 def test_memory_that_torch_has_cached_is_free(monkeypatch):
